@@ -20,11 +20,12 @@ execute_process(
           "${JAXLIB_DIR}/version.py"
   OUTPUT_VARIABLE JAXLIB_VERSION OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS native/*.cc)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS native/*.cc)
 pybind11_add_module(_native NO_EXTRAS ${SOURCES})
+target_include_directories(_native PRIVATE native)
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_compile_definitions(_native PRIVATE JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-install(TARGETS _native LIBRARY DESTINATION tokenize_pass)
+install(TARGETS _native LIBRARY DESTINATION tokenize_pass/backend)

@@ -8,12 +8,14 @@ PACKAGE = .
 REQUIRE =
 # Some tests compare with mpi4jax and skip without it: try, require or skip.
 MPI4JAX = try
+# Arguments for pytest, and for tests/properties/soak.py.
 TESTS =
+SOAK =
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-LINTERS := 'ruff~=0.17.8' 'mypy~=2.5.0' 'clang-format~=23.1'
+LINTERS := 'ruff~=0.17.8' 'mypy~=2.5.0' 'clang-format~=23.1' 'import-linter~=2.7'
 NATIVE := $(shell find native -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 SOURCES := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find tokenize_pass -name '*.py')
 
@@ -33,16 +35,17 @@ lint: $(VENV)/.package $(VENV)/.linters
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 	"$(BIN)/clang-format" --dry-run --Werror $(NATIVE)
 
 soak: $(VENV)/.tests
-	"$(BIN)/python" tests/properties/soak.py
+	"$(BIN)/python" tests/properties/soak.py $(SOAK)
 
 bench: $(VENV)/.tests $(VENV)/.mpi4jax-$(MPI4JAX)
 	bash benchmarks/run.sh "$(abspath $(VENV))"
 
 sanitize: $(VENV)/.tests
-	bash tests/native/sanitize.sh
+	bash tests/native/sanitize.sh $(TESTS)
 
 test-gpu:
 	PYTHON="$(PYTHON)" bash tests/native/gpu.sh

@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mpi4py import MPI
 
 import tokenize_pass as tp
-from tokenize_pass.rewrite.optimise import DEFAULT_PASSES
+from tokenize_pass.optimise.pipeline import PASSES
 
 WORLD = MPI.COMM_WORLD
 PEER = 1 - WORLD.rank
@@ -75,7 +75,7 @@ class TokenizePass(Library):
         self.name = ", ".join(
             filter(None, ["tokenize-pass", variant, without and f"no {without}", adding and f"with {adding}"])
         )
-        self.passes, self.spmd = (DEFAULT_PASSES | {adding}) - {without, None}, spmd
+        self.passes, self.spmd = {adding, *(one.name for one in PASSES if one.default)} - {without, None}, spmd
 
     def compile(self, program):
         return tp.auto_order(program, spmd=self.spmd)

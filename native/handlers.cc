@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "cuda_staging.h"
-#include "execute.h"
-#include "watchdog.h"
+#include "cuda/cuda_staging.h"
+#include "monitor/watchdog.h"
+#include "mpi/execute.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace tokenize_pass {

@@ -1,17 +1,17 @@
-// The Python module. tokenize_pass/_native.pyi describes it.
+// The Python module. tokenize_pass/backend/_native.pyi describes it.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <array>
 
-#include "byte_range.h"
-#include "cuda_staging.h"
-#include "debug.h"
+#include "base/tags.h"
+#include "cuda/cuda_staging.h"
 #include "handlers.h"
-#include "reducers.h"
-#include "tags.h"
-#include "watchdog.h"
+#include "monitor/debug.h"
+#include "monitor/watchdog.h"
+#include "mpi/byte_range.h"
+#include "mpi/reducers.h"
 
 namespace tokenize_pass {
 namespace {

@@ -3,18 +3,18 @@
 The names in `__all__` and the modules of `tokenize_pass.compat` are public. All other modules are internal.
 """
 
-from tokenize_pass import derivatives, guards, job  # noqa: F401 (the first two register rules with JAX)
-from tokenize_pass.analysis.checking import check, check_ranks
-from tokenize_pass.analysis.gradients import check_grads
-from tokenize_pass.analysis.reading import schedule
-from tokenize_pass.analysis.report import ScheduleError, ScheduleWarning
+from importlib import metadata as _metadata
+
+from tokenize_pass import startup
+from tokenize_pass.analysis.checker.check import check, check_ranks
+from tokenize_pass.analysis.gradcheck.compare import check_grads
+from tokenize_pass.analysis.report import Report, ScheduleError, ScheduleWarning
+from tokenize_pass.analysis.schedule.reader import schedule
+from tokenize_pass.analysis.schedule.steps import Schedule
 from tokenize_pass.backend.library import has_cuda_support
-from tokenize_pass.decorator import auto_order
-from tokenize_pass.devices import use_local_gpu
-from tokenize_pass.halo import halo_exchange
-from tokenize_pass.marks import passive
-from tokenize_pass.nonblocking import iallreduce, irecv, isend, wait
-from tokenize_pass.ops import (
+from tokenize_pass.decorator import Ordered, auto_order
+from tokenize_pass.ops.bind import Status
+from tokenize_pass.ops.blocking import (
     allgather,
     allgatherv,
     allreduce,
@@ -35,13 +35,21 @@ from tokenize_pass.ops import (
     send,
     sendrecv,
 )
-from tokenize_pass.runtime import flush
-from tokenize_pass.transfers import Status
+from tokenize_pass.ops.nonblocking import Request, iallreduce, irecv, isend, wait
+from tokenize_pass.patterns.halo import halo_exchange
+from tokenize_pass.primitives.contexts import passive
+from tokenize_pass.runtime.devices import use_local_gpu
+from tokenize_pass.runtime.dispatch import flush
 
 __all__ = [
+    "Ordered",
+    "Report",
+    "Request",
+    "Schedule",
     "ScheduleError",
     "ScheduleWarning",
     "Status",
+    "__version__",
     "allgather",
     "allgatherv",
     "allreduce",
@@ -77,4 +85,6 @@ __all__ = [
     "wait",
 ]
 
-job.install()
+__version__ = _metadata.version("tokenize-pass")
+
+startup.install()

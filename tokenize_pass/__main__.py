@@ -1,4 +1,4 @@
-"""`python -m tokenize_pass` prints what a bug report needs. Under mpiexec it also tests the installation."""
+"""`python -m tokenize_pass` prints what a bug report needs, and tests the installation."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import importlib.metadata
 import os
 import platform
 import sys
-from typing import Any, Final
+from typing import Final
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from mpi4py import MPI
 
 import tokenize_pass as tp
-from tokenize_pass import _native
-from tokenize_pass.backend import cuda
+from tokenize_pass import self_test
+from tokenize_pass.backend import _native, cuda
+from tokenize_pass.jax_internals import patches
 
 # The variable in which a launcher tells each process how many it has started.
 _LAUNCHERS: Final = {
@@ -48,7 +47,7 @@ def _facts() -> dict[str, str]:
     level = next(name for name in _THREAD_LEVELS if getattr(MPI, f"THREAD_{name}") == MPI.Query_thread())
     variables = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("TOKENIZE_PASS_"))
     return {
-        "tokenize-pass": f"{_version('tokenize-pass')}, built with jaxlib {_native.JAXLIB_VERSION}",
+        "tokenize-pass": f"{tp.__version__}, built with jaxlib {_native.JAXLIB_VERSION}",
         **{name: _version(name) for name in ("jax", "jaxlib", "mpi4py", "numpy")},
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "MPI library": f"{_library_name()} (MPI {MPI.Get_version()[0]}.{MPI.Get_version()[1]})",
@@ -69,25 +68,6 @@ def _launcher() -> tuple[str, int] | None:
     return None
 
 
-def _self_test() -> list[str]:
-    """The checks that fail on this rank."""
-    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-    left, right = (rank - 1) % size, (rank + 1) % size
-
-    @tp.auto_order
-    def weighted_shift(x: jax.Array) -> Any:
-        return (rank + 1) * tp.sendrecv(x, x, left, right)
-
-    value, gradient = jax.value_and_grad(weighted_shift)(jnp.float32(rank))
-    checks: dict[str, tuple[Any, Any]] = {
-        "allreduce": (tp.allreduce(jnp.int32(rank)), sum(range(size))),
-        "allgather": (tp.allgather(jnp.int32(rank)), np.arange(size)),
-        "sendrecv": (value, (rank + 1) * left),
-        "gradient": (gradient, right + 1),
-    }
-    return [name for name, (result, expected) in checks.items() if not np.array_equal(result, expected)]
-
-
 def main() -> int:
     world = MPI.COMM_WORLD
     if world.rank == 0:
@@ -100,10 +80,15 @@ def main() -> int:
             file=sys.stderr,
         )
         return 1
+    broken = self_test.failed_patches()
+    if world.rank == 0:
+        skipped = f"; skipped, as this JAX lacks them: {', '.join(sorted(patches.skipped))}" * bool(patches.skipped)
+        verdict = f"FAILED: {', '.join(broken)}" if broken else f"{len(patches.PATCHES) - len(patches.skipped)} work"
+        print(f"{'JAX patches':<14} {verdict}{skipped}")
     if not launcher and world.size == 1:
-        print("For a self-test, run: mpiexec -n 2 python -m tokenize_pass")
-        return 0
-    failures = {rank: names for rank, names in enumerate(world.allgather(_self_test())) if names}
+        print("To test real messages too, run: mpiexec -n 2 python -m tokenize_pass")
+        return 1 if broken else 0
+    failures = {rank: names for rank, names in enumerate(world.allgather(broken + self_test.failed_ops())) if names}
     if world.rank == 0:
         print(f"{'self-test':<14} {f'FAILED, by rank: {failures}' if failures else 'passed'}")
     return 1 if failures else 0

@@ -12,9 +12,9 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import jax
 
-from tokenize_pass import jax_internals
+from tokenize_pass.jax_internals import effect, jaxprs
 from tokenize_pass.rewrite.order import run_ordered
-from tokenize_pass.runtime import Dispatcher
+from tokenize_pass.runtime.dispatch import Dispatcher
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,7 +66,7 @@ class Ordered(Generic[P, R]):
         self._nested, self._outermost = compiled.nested, compiled.outermost
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if jax_internals.is_outermost():
+        if effect.is_outermost():
             return self._outermost.run(args, kwargs)  # type: ignore[no-any-return]
         return self._nested(*args, **kwargs)  # type: ignore[no-any-return]
 
@@ -129,7 +129,7 @@ def auto_order(
             ("static", static_argnums, static_argnames),
             ("donate", donate_argnums, donate_argnames),
         ):
-            options[f"{kind}_argnums"], options[f"{kind}_argnames"] = jax_internals.resolve_arguments(f, numbers, names)
+            options[f"{kind}_argnums"], options[f"{kind}_argnames"] = jaxprs.resolve_arguments(f, numbers, names)
         return Ordered(f, options, spmd)
 
     return decorate if f is None else decorate(f)

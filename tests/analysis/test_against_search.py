@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from tokenize_pass.analysis.identity import Traits
-from tokenize_pass.analysis.steps import Loop, Schedule, Step
-from tokenize_pass.analysis.verdict import judge
-from tokenize_pass.call import Block, Call, Communicator, Kind, Site
+from tokenize_pass.analysis.checker.verdict import judge
+from tokenize_pass.analysis.comm_identity import Traits
+from tokenize_pass.analysis.schedule.steps import Loop, Schedule, Step
+from tokenize_pass.ir.call import Block, Call, Communicator, Site
+from tokenize_pass.ir.kinds import Kind
 
 RANKS = range(3)
 ANY, ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG

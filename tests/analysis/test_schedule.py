@@ -9,14 +9,14 @@ from mpi4py import MPI
 
 import tokenize_pass as tp
 from analysis.programs import MILLION, X, line_of, repeat
-from tokenize_pass import pretend
+from tokenize_pass.ops import resolve
 
 pytestmark = pytest.mark.ranks(3)
 
 
 @pytest.fixture(autouse=True)
 def _as_rank_1_of_4():
-    with pretend.as_rank(1, 4):
+    with resolve.as_rank(1, 4):
         yield
 
 

@@ -99,7 +99,7 @@ def test_status_under_grad():
 
     assert_same(jax.jit(jax.grad(loss))(X), 2 * X * (RANK == 2))
     jax.effects_barrier()
-    assert RANK != 0 or (status.source, status.tag) == (2, 4)
+    assert (status.source, status.tag) == ((2, 4) if RANK == 0 else (MPI.ANY_SOURCE, MPI.ANY_TAG))
 
 
 def test_status_of_a_message_from_nowhere():

@@ -10,7 +10,7 @@ from mpi4py import MPI
 import tokenize_pass as tp
 from compat.programs import EVERYONES, LEFT, RANK, RIGHT, SIZE, X, assert_same, every_op, every_result, transpose
 from tokenize_pass.compat import mpi4jax_tokens as mpi4jax
-from tokenize_pass.primitives import calls_in
+from tokenize_pass.primitives.communication import calls_in
 
 COMPILERS = pytest.mark.parametrize("wrap", [jax.jit, tp.auto_order], ids=["jit", "auto_order"])
 

@@ -29,8 +29,8 @@ from compat.programs import (
     transpose,
 )
 from tokenize_pass.compat import mpi4jax as stand_in
-from tokenize_pass.jax_internals import EFFECT
-from tokenize_pass.primitives import calls_in
+from tokenize_pass.jax_internals.effect import EFFECT
+from tokenize_pass.primitives.communication import calls_in
 
 with warnings.catch_warnings(action="ignore"):  # of a JAX that is newer than it knows
     mpi4jax = pytest.importorskip("mpi4jax")

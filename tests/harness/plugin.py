@@ -23,10 +23,6 @@ IS_WORKER = os.environ.pop("TP_TEST_WORKER", None) is not None
 UNMARKED_TIMEOUT = 600
 
 
-def pytest_addoption(parser):
-    parser.addoption("--stop-at", type=float, default=float("inf"), help="start no test after this Unix time")
-
-
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, timeout=120): run the test on that many MPI ranks, once per size")
     if not IS_WORKER:
@@ -111,11 +107,6 @@ class Dispatcher:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item, nextitem):
-        if time.time() > self.config.getoption("stop_at"):
-            left = len(item.session.items) - item.session.items.index(item)
-            pytest.exit(
-                f"The time is up, and {left} test(s) did not run.", returncode=int(item.session.testsfailed > 0)
-            )
         if size_of(item) is None:
             # Nothing can interrupt a blocked MPI call in this process, so a hang here ends the whole run.
             faulthandler.dump_traceback_later(launch.scaled(UNMARKED_TIMEOUT), exit=True, file=self.stderr)

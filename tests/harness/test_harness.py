@@ -86,14 +86,3 @@ def test_a_job_gives_its_status_and_output(run_job):
 def test_a_job_that_hangs_fails_the_test(run_job):
     with pytest.raises(pytest.fail.Exception, match="time limit"):
         run_job("from mpi4py import MPI; MPI.COMM_WORLD.recv()", 2, timeout=1)
-
-
-@pytest.mark.parametrize("passes", [True, False])
-def test_stopping_at_a_time_keeps_the_verdict(passes, tmp_path):
-    source = f"def test_first(request):\n    request.config.option.stop_at = 0\n    assert {passes}\n"
-    (tmp_path / "test_late.py").write_text(f"{source}def test_second():\n    assert False\n")
-    command = [sys.executable, "-m", "pytest", "-p", "harness.plugin", "-p", "no:hypothesispytest"]
-    env = {**os.environ, "PYTEST_ADDOPTS": "", "PYTHONPATH": str(Path(__file__).parents[1])}
-    run = subprocess.run(command, capture_output=True, text=True, check=False, env=env, cwd=tmp_path)
-    assert run.returncode == (0 if passes else 1)
-    assert "1 test(s) did not run" in run.stdout

@@ -1,5 +1,5 @@
 // Compiles only if our declarations of the CUDA driver agree with the toolkit's.
-#include "cuda_driver.h"
+#include "cuda/cuda_driver.h"
 // Second, because it turns the functions' names into macros.
 #include <cuda.h>
 

@@ -13,8 +13,8 @@ from ops.catalogue import RANK
 
 import tokenize_pass as tp
 from native import every_call
-from tokenize_pass import _native, devices
-from tokenize_pass.backend import cuda, library
+from tokenize_pass.backend import _native, cuda, library
+from tokenize_pass.runtime import devices
 
 HERE = Path(__file__).parent
 

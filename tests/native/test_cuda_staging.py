@@ -20,8 +20,7 @@ import tokenize_pass as tp
 from native import every_call
 from native.every_call import LEFT, RIGHT
 from native.test_errors import failure_of
-from tokenize_pass import _native
-from tokenize_pass.backend import cuda, library
+from tokenize_pass.backend import _native, cuda, library
 
 pytestmark = pytest.mark.ranks(3)
 

@@ -12,7 +12,7 @@ import tokenize_pass as tp
 from native import every_call
 from native.test_errors import failure_of
 from native.test_large_messages import PROGRAM
-from tokenize_pass import _native
+from tokenize_pass.backend import _native
 
 ODD = RANK == 2  # the rank that makes the mistake
 X = np.ones(4, np.float32)

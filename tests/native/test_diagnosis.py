@@ -5,7 +5,9 @@ import pytest
 from harness import launch
 
 from tokenize_pass import __main__ as diagnosis
-from tokenize_pass.backend import library, settings
+from tokenize_pass import settings
+from tokenize_pass.backend import library
+from tokenize_pass.jax_internals import patches
 
 
 def test_the_report_and_the_self_test(tmp_path):
@@ -16,6 +18,7 @@ def test_the_report_and_the_self_test(tmp_path):
     assert facts["ranks"] == "2"
     assert facts["thread level"] == "MPI_THREAD_MULTIPLE"
     assert "because the MPI library" in facts["GPU arrays"]
+    assert facts["JAX patches"] == f"{len(patches.PATCHES)} work"
     assert facts["self-test"] == "passed"
 
 
@@ -28,7 +31,7 @@ def test_a_launcher_of_another_mpi_is_recognised(monkeypatch, capsys):
 def test_a_jaxlib_older_than_the_build_is_refused(monkeypatch):
     monkeypatch.setattr(jaxlib.version, "__version__", "0.9.12")
     with pytest.raises(ImportError, match="cannot run on the older jaxlib 0.9.12"):
-        library._register_handlers()
+        library.register_handlers()
 
 
 @pytest.mark.parametrize(

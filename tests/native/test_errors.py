@@ -12,9 +12,10 @@ from mpi4py import MPI
 from ops.catalogue import RANK, WORLD
 
 import tokenize_pass as tp
-from tokenize_pass import primitives
 from tokenize_pass.backend import communicators, library
-from tokenize_pass.call import Block, Call, Kind, Phase, Site
+from tokenize_pass.ir.call import Block, Call, Phase, Site
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.primitives import communication
 
 
 def failure_of(run):
@@ -91,8 +92,8 @@ def test_a_handle_serves_once():
 
     @jax.jit
     def wait_twice():
-        handle = primitives.communicate(start, (), None, None).data
-        return [primitives.communicate(start.replace(phase=Phase.WAIT), (), handle, None).data for _ in range(2)]
+        handle = communication.communicate(start, (), None, None).data
+        return [communication.communicate(start.replace(phase=Phase.WAIT), (), handle, None).data for _ in range(2)]
 
     assert "belongs to no such call in progress" in failure_of(wait_twice)
 

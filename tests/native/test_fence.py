@@ -5,7 +5,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from tokenize_pass.backend import lowering
+from tokenize_pass.backend import custom_call
 
 fence_p = Primitive("test_fence")
 fence_p.multiple_results = True
@@ -13,7 +13,7 @@ fence_p.def_abstract_eval(lambda *avals: avals)
 
 
 def lower(ctx, token, *arrays):
-    token, arrays = lowering.fence(token, arrays)
+    token, arrays = custom_call.fence(token, arrays)
     return [token, *arrays]
 
 

@@ -10,7 +10,7 @@ from ops.catalogue import RANK
 
 import tokenize_pass as tp
 from native import every_call
-from tokenize_pass import _native
+from tokenize_pass.backend import _native
 
 INT_MAX = 2**31 - 1
 PROGRAM = jax.jit(every_call.both_ways)

@@ -8,9 +8,10 @@ from mpi4py import MPI
 from ops.catalogue import RANK, WORLD
 
 import tokenize_pass as tp
-from tokenize_pass import primitives
 from tokenize_pass.backend import communicators
-from tokenize_pass.call import Block, Call, Kind, Phase, Site
+from tokenize_pass.ir.call import Block, Call, Phase, Site
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.primitives import communication
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -85,8 +86,8 @@ def test_an_early_answer_does_not_overwrite_what_a_nonblocking_sendrecv_sends(co
 
     @jax.jit
     def swap(x):
-        handle = primitives.communicate(call.replace(phase=Phase.START), (), x, None).data
-        return primitives.communicate(call.replace(phase=Phase.WAIT), (), handle, None).data
+        handle = communication.communicate(call.replace(phase=Phase.START), (), x, None).data
+        return communication.communicate(call.replace(phase=Phase.WAIT), (), handle, None).data
 
     if RANK == 0:
         comm.Probe(1)

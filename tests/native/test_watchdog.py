@@ -10,7 +10,7 @@ def test_a_long_wait_is_reported_once_and_the_timeout_ends_the_job(run_job):
         """\
         import numpy as np, tokenize_pass as tp
         from mpi4py import MPI
-        from tokenize_pass import _native
+        from tokenize_pass.backend import _native
         x = np.ones(3, np.float32)
         @tp.auto_order
         def stuck(x):

@@ -5,7 +5,7 @@ from unittest import mock
 
 from jax.interpreters import ad
 
-from tokenize_pass import derivatives, tokens
+from tokenize_pass.primitives import chain, derivatives
 
 
 @contextlib.contextmanager
@@ -17,18 +17,18 @@ def tangent_tie():
         return communicate(call, anchors[:1] if call.derivative else anchors, *operands)
 
     def untied_token(token, tangents):
-        return tokens.open_chain(*live) if (live := tokens.nonzero(tangents)) else ad.Zero(tokens.TOKEN_TYPE)
+        return chain.open_chain(*live) if (live := chain.nonzero(tangents)) else ad.Zero(chain.TOKEN_TYPE)
 
     with (
         mock.patch.object(derivatives, "communicate", untied_op),
-        mock.patch.object(tokens, "tangent_token", untied_token),
+        mock.patch.object(chain, "tangent_token", untied_token),
     ):
         yield
 
 
 def closing():
     """Outputs no longer depend on the end of the chain."""
-    return mock.patch.object(tokens, "close_chain", lambda token, *values: list(values))
+    return mock.patch.object(chain, "close_chain", lambda token, *values: list(values))
 
 
 def transposed_root():

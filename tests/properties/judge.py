@@ -21,7 +21,7 @@ from properties.laws import LAWS
 from properties.program import COARSE, WIDTH
 from properties.reference import reference
 from tokenize_pass.backend import communicators
-from tokenize_pass.rewrite import overlap
+from tokenize_pass.optimise import overlap
 
 WORLD = MPI.COMM_WORLD
 ONE = np.int32(1)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from properties.constructs import CONSTRUCTS
 from properties.laws import LAWS
 from properties.program import COARSE, COMMUNICATORS, LARGE, REDUCING, ROOTED, Code, Op, Program, Role, Wrap, group_of
-from tokenize_pass.rewrite.optimise import PASSES
+from tokenize_pass.optimise.pipeline import PASSES
 
 KINDS = (
     *["exchange"] * 9,
@@ -22,7 +22,7 @@ LOOPS = ("python", "scan", "fori_loop", "while_loop")
 AROUND = ("jit", "checkpoint", "scan", "cond")
 # These transform a pullback, which has no input on a rank that has no output.
 NEED_AN_OUTPUT = ("vmap_of_cotangents", "linearize", "transpose")
-OWN_PASSES = sorted(PASSES - {"fuse"})  # those that a rank may choose alone
+OWN_PASSES = sorted(one.name for one in PASSES if not one.changes_messages)  # those that a rank may choose alone
 MOST_OPS = 4
 
 

@@ -1,1 +1,1 @@
-"""Reads jaxprs to show and check communication without running it. Nothing else in the package imports this."""
+"""Reads jaxprs to show and check communication without running it."""

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tokenize_pass.analysis.steps import Node, counted
+from tokenize_pass.analysis.schedule.steps import Node, counted
 
 Severity = Literal["error", "warning", "undecided"]
 _MOST_PRINTED = 10

@@ -1,1 +1,1 @@
-"""From a `Call` to the native module: the MPI library, communicators and lowering."""
+"""From a `Call` to the native module: the MPI library, communicators and the custom call."""

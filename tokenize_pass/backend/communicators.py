@@ -1,8 +1,7 @@
 """Gives each mpi4py communicator an id that compiled programs can hold.
 
 MPI reuses the handle of a freed communicator, so the id hangs on the communicator as an MPI attribute, which MPI
-deletes with it. Importing this module is collective over COMM_WORLD: it makes the private default communicator,
-because doing so at first use would make two ranks wait for all the others. Nothing here communicates after that.
+deletes with it.
 """
 
 from __future__ import annotations
@@ -14,13 +13,14 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from tokenize_pass import _native
-from tokenize_pass.backend import library, settings
-from tokenize_pass.call import Communicator
+from tokenize_pass import settings
+from tokenize_pass.backend import _native, library
+from tokenize_pass.ir.call import Communicator
 
 # Called before a communicator is freed and before MPI is finalised, to finish the calls that are under way.
 before_release: list[Callable[[], None]] = []
 
+_default: Communicator | None = None
 _live: dict[Communicator, MPI.Intracomm] = {}
 _numbers = itertools.count(1)
 _registering = threading.Lock()
@@ -111,15 +111,14 @@ def _on_finalize(_comm: MPI.Comm, _key: int, _value: object) -> None:
         _live.clear()
 
 
-def _make_default() -> Communicator | None:
+def make_default() -> None:
+    """Collective over COMM_WORLD. Doing it at first use would make two ranks wait for all the others."""
+    global _default  # noqa: PLW0603
     if not MPI.Is_initialized() or MPI.Is_finalized():
-        return None
+        return
     comm = MPI.COMM_WORLD.Dup()
     comm.Set_name("default")
     comm.Set_errhandler(MPI.ERRORS_RETURN)
     # Comparing changes what travels, so one rank that asks for it decides for all.
     _native.set_comparing(comm.allreduce(bool(settings.switch("TOKENIZE_PASS_DEBUG")), MPI.LOR))
-    return _register(comm, private=True)
-
-
-_default = _make_default()
+    _default = _register(comm, private=True)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Final, NamedTuple
 
-from tokenize_pass import _native
-from tokenize_pass.backend import settings
+from tokenize_pass import settings
+from tokenize_pass.backend import _native
 
 VARIABLE: Final = "TOKENIZE_PASS_CUDA_MPI"
 

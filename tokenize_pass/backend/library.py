@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import re
 import warnings
 from typing import Final
 
@@ -15,9 +14,10 @@ import jax
 import jaxlib.version
 from mpi4py import MPI
 
-from tokenize_pass import _native
-from tokenize_pass.backend import cuda, settings
-from tokenize_pass.call import Site
+from tokenize_pass import settings
+from tokenize_pass.backend import _native, cuda
+from tokenize_pass.ir.call import Site
+from tokenize_pass.jax_internals.versions import release
 
 TARGET: Final = "tokenize_pass_mpi"
 FENCE_TARGET: Final = "tokenize_pass_fence"
@@ -88,13 +88,9 @@ def _status_layout() -> tuple[int, int, int]:
     return size, words.index(status.source), words.index(status.tag)
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
-
-
-def _register_handlers() -> None:
+def register_handlers() -> None:
     # A handler built with newer headers would break XLA's whole CPU backend, not only our calls.
-    if _release(jaxlib.version.__version__) < _release(_native.JAXLIB_VERSION):
+    if release(jaxlib.version.__version__) < release(_native.JAXLIB_VERSION):
         raise ImportError(
             f"tokenize_pass was built with jaxlib {_native.JAXLIB_VERSION} and cannot run on the older jaxlib "
             f"{jaxlib.version.__version__}. Upgrade jax and jaxlib, or build tokenize_pass again."
@@ -102,7 +98,3 @@ def _register_handlers() -> None:
     for platform, handler in _native.handlers().items():
         jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
         jax.ffi.register_ffi_target(FENCE_TARGET, _native.fence_handler(), platform=platform)
-
-
-_register_handlers()
-set_logging(bool(settings.switch("TOKENIZE_PASS_DEBUG")))

@@ -15,12 +15,14 @@ import jax
 import jax.numpy as jnp
 from mpi4py import MPI
 
-from tokenize_pass import ops, packing, tokens
-from tokenize_pass.backend import cuda, library, settings
+from tokenize_pass import settings
+from tokenize_pass.backend import cuda, library
 from tokenize_pass.backend.library import has_cuda_support
-from tokenize_pass.ops import Comm
-from tokenize_pass.pretend import resolve
-from tokenize_pass.validation import checked_address
+from tokenize_pass.ops import blocking
+from tokenize_pass.ops.blocking import Comm
+from tokenize_pass.ops.resolve import resolve
+from tokenize_pass.ops.validation import checked_address
+from tokenize_pass.primitives import chain, packing
 
 __all__ = [
     "allgather",
@@ -70,7 +72,7 @@ def _in_place_of(result: Any, x: Any) -> Any:
     """`x` itself, tied to the unused `result`, or `jax.jacrev` would batch the backward message on the root only."""
 
     def tied(unused: Any, leaf: Any) -> Any:
-        return tokens.close_chain(tokens.open_chain(unused), leaf)[0] if isinstance(leaf, jax.core.Tracer) else leaf
+        return chain.close_chain(chain.open_chain(unused), leaf)[0] if isinstance(leaf, jax.core.Tracer) else leaf
 
     return jax.tree.map(tied, result, x)
 
@@ -96,7 +98,7 @@ def _receive(op: Callable[..., Any], status: MPI.Status | None) -> Any:
 @_without_token
 def send(x: Any, dest: int, *, tag: int = 0, comm: Comm = None) -> None:
     """Sends `x` to rank `dest`."""
-    ops.send(x, dest, tag=tag, comm=comm)
+    blocking.send(x, dest, tag=tag, comm=comm)
 
 
 @_without_token
@@ -104,7 +106,7 @@ def recv(
     x: Any, source: int = MPI.ANY_SOURCE, *, tag: int = MPI.ANY_TAG, comm: Comm = None, status: MPI.Status | None = None
 ) -> Any:
     """A message with the shape and dtype of `x`."""
-    return _receive(functools.partial(ops.recv, x, source, tag=tag, comm=comm), status)
+    return _receive(functools.partial(blocking.recv, x, source, tag=tag, comm=comm), status)
 
 
 @_without_token
@@ -120,27 +122,29 @@ def sendrecv(
     status: MPI.Status | None = None,
 ) -> Any:
     """Sends `sendbuf` to `dest` while it receives a message with the shape and dtype of `recvbuf` from `source`."""
-    op = functools.partial(ops.sendrecv, sendbuf, recvbuf, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm)
+    op = functools.partial(
+        blocking.sendrecv, sendbuf, recvbuf, source, dest, sendtag=sendtag, recvtag=recvtag, comm=comm
+    )
     return _receive(op, status)
 
 
 @_without_token
 def allreduce(x: Any, op: MPI.Op, *, comm: Comm = None) -> Any:
     """The reduction of all ranks' `x`. Its transpose is the identity, whose transpose is an allreduce again."""
-    return ops.allreduce(x, op, replicated=True, comm=comm)
+    return blocking.allreduce(x, op, replicated=True, comm=comm)
 
 
 @_without_token
 def bcast(x: Any, root: int, *, comm: Comm = None) -> Any:
     """The root's `x`, on every rank."""
-    return ops.bcast(x, root, comm=comm)
+    return blocking.bcast(x, root, comm=comm)
 
 
 @_without_token
 def reduce(x: Any, op: MPI.Op, root: int, *, comm: Comm = None) -> Any:
     """The reduction of all ranks' `x` on the root, and `x` elsewhere."""
     is_root = _is_root(root, comm)
-    result = ops.reduce(x, op, root, comm=comm)
+    result = blocking.reduce(x, op, root, comm=comm)
     return result if is_root else _in_place_of(result, x)
 
 
@@ -148,7 +152,7 @@ def reduce(x: Any, op: MPI.Op, root: int, *, comm: Comm = None) -> Any:
 def gather(x: Any, root: int, *, comm: Comm = None) -> Any:
     """All ranks' `x` stacked to `[n, ...]` on the root, and `x` elsewhere."""
     is_root = _is_root(root, comm)
-    result = ops.gather(x, root, comm=comm)
+    result = blocking.gather(x, root, comm=comm)
     return result if is_root else _in_place_of(result, x)
 
 
@@ -158,31 +162,31 @@ def scatter(x: Any, root: int, *, comm: Comm = None) -> Any:
     if not _is_root(root, comm):
         # Not zeros: outside auto_order, `x` is what tells this rank that the op is differentiated or batched.
         x = jax.tree.map(lambda row: jnp.broadcast_to(row, (resolve(comm).size, *jnp.shape(row))), x)
-    return ops.scatter(x, root, comm=comm)
+    return blocking.scatter(x, root, comm=comm)
 
 
 @_without_token
 def allgather(x: Any, *, comm: Comm = None) -> Any:
     """All ranks' `x` stacked to `[n, ...]`, on every rank."""
-    return ops.allgather(x, comm=comm)
+    return blocking.allgather(x, comm=comm)
 
 
 @_without_token
 def alltoall(x: Any, *, comm: Comm = None) -> Any:
     """Row i of the result is the row that rank i holds for this rank in its `[n, ...]`."""
-    return ops.alltoall(x, comm=comm)
+    return blocking.alltoall(x, comm=comm)
 
 
 @_without_token
 def scan(x: Any, op: MPI.Op, *, comm: Comm = None) -> Any:
     """The reduction of `x` over the ranks up to this one."""
-    return ops.scan(x, op, comm=comm)
+    return blocking.scan(x, op, comm=comm)
 
 
 @_without_token
 def barrier(*, comm: Comm = None) -> None:
     """Holds this rank's later communication until all ranks have come here."""
-    ops.barrier(comm=comm)
+    blocking.barrier(comm=comm)
 
 
 def has_sycl_support() -> bool:

@@ -15,11 +15,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tokenize_pass import jax_internals
-from tokenize_pass.call import TOKEN
 from tokenize_pass.compat import mpi4jax
 from tokenize_pass.compat.mpi4jax import has_cuda_support, has_sycl_support
-from tokenize_pass.runtime import flush
+from tokenize_pass.ir.call import TOKEN
+from tokenize_pass.jax_internals import effect, jaxprs
+from tokenize_pass.runtime.dispatch import flush
 
 __all__ = [
     "allgather",
@@ -51,7 +51,7 @@ def _next_token(token: Any) -> Any:
 
 def _is_fresh(token: Any) -> bool:
     """Whether it comes straight from `create_token`, and so is not what a loop around this op carries."""
-    return not isinstance(token, jax.core.Tracer) or jax_internals.made_by(token, jax.lax.create_token_p)
+    return not isinstance(token, jax.core.Tracer) or jaxprs.made_by(token, jax.lax.create_token_p)
 
 
 def _is_jax_token(value: Any) -> bool:
@@ -68,7 +68,7 @@ def _with_token(op: Callable[..., Any], *, has_result: bool = True) -> Callable[
         result = op(*args, **kwargs)
         if has_result:
             return result, token
-        if jax_internals.is_outermost():
+        if effect.is_outermost():
             flush()  # the token is all that the caller could wait on, and it is ready
         return token
 

@@ -1,1 +1,1 @@
-"""The pass that threads tokens through a jaxpr, and the passes that prepare it for running."""
+"""The pass of `auto_order`: it threads a token through the communication of a jaxpr."""

@@ -10,14 +10,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from tokenize_pass import jax_internals
-from tokenize_pass.jax_internals import Equation, Jaxpr
-from tokenize_pass.primitives import calls_in
-from tokenize_pass.rewrite.requests import completion_order
-from tokenize_pass.rewrite.traffic import Traffic, traffic_by_equation
-from tokenize_pass.tokens import open_chain
+from tokenize_pass.jax_internals import jaxprs, source_lines
+from tokenize_pass.jax_internals.constructs import construct_of
+from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
+from tokenize_pass.primitives.chain import open_chain
+from tokenize_pass.primitives.communication import calls_in
+from tokenize_pass.rewrite.classify import Traffic, traffic_by_equation
+from tokenize_pass.rewrite.wait_order import completion_order
 
 
 class Chain(NamedTuple):
@@ -46,55 +48,62 @@ class Mode:
         return Traffic.ONE_SIDED if self.spmd else Traffic.ANY
 
 
-class Step(NamedTuple):
+class RuleContext(NamedTuple):
     """An equation, as a rule sees it."""
 
     eqn: Equation
+    construct: Any  # its view, if it is one of JAX's constructs
     traffic: Traffic
     mode: Mode
 
 
-Rule = Callable[[Step, Chain, list[Any]], tuple[Chain, Sequence[Any]]]
-RULES: dict[str, Rule] = {}
+Threaded = tuple[Chain, Sequence[Any]]
+Rule = Callable[[RuleContext, Chain, list[Any]], Threaded]
+
+# By the class of a construct, or else by the primitive. One of a library that we do not import goes by its name.
+RULES: dict[Any, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Registers a rule for the primitives with these names."""
+def detached_if_passive(apply: Rule) -> Rule:
+    """For constructs that JAX cannot differentiate in every mode: the token alone must not make it try."""
 
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, function))
-        return function
+    def detached(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
+        if Traffic.ACTIVE in context.traffic or chain.tangent is not None:
+            return apply(context, chain, inputs)
+        after, outputs = apply(context, Chain(lax.stop_gradient(chain.token)), inputs)
+        return Chain(open_chain(chain.token, after.token)), outputs
 
-    return register
+    return detached
 
 
-def refuse(step: Step, chain: Chain, inputs: list[Any]) -> tuple[Chain, Sequence[Any]]:
-    inner = (call for body in jaxprs_in_params(step.eqn.params) for call in calls_in(body))
-    site = next((call.site for call in inner), None) or jax_internals.equation_site(step.eqn)
+def refuse(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
+    inner = (call for body in jaxprs_in_params(context.eqn.params) for call in calls_in(body))
+    site = next((call.site for call in inner), None) or source_lines.equation_site(context.eqn)
     raise NotImplementedError(
-        f"auto_order cannot order the communication inside `{step.eqn.primitive.name}` at "
+        f"auto_order cannot order the communication inside `{context.eqn.primitive.name}` at "
         f"{site}. Move the communication out of it. It can be inside jit, scan, "
         "fori_loop, while_loop, cond, switch, checkpoint, custom_jvp, custom_vjp, custom_linear_solve and custom_root."
     )
 
 
-def _apply(step: Step, chain: Chain, inputs: list[Any]) -> tuple[Chain, Sequence[Any]]:
-    apply = RULES.get(step.eqn.primitive.name, refuse)
-    if Traffic.TANGENT not in step.traffic or chain.tangent is None:
-        after, outputs = apply(step, Chain(chain.token), inputs)
+def _apply(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
+    primitive = context.eqn.primitive
+    apply = RULES.get(type(context.construct)) or RULES.get(primitive) or RULES.get(primitive.name, refuse)
+    if Traffic.TANGENT not in context.traffic or chain.tangent is None:
+        after, outputs = apply(context, Chain(chain.token), inputs)
         return chain._replace(token=after.token), outputs
-    if Traffic.WHOLLY_TANGENT not in step.traffic:
-        return apply(step, chain, inputs)
+    if Traffic.WHOLLY_TANGENT not in context.traffic:
+        return apply(context, chain, inputs)
     # Tied to the primal token on both sides, as an automatic tangent op is.
-    step = step._replace(mode=dataclasses.replace(step.mode, derivative=True))
-    after, outputs = apply(step, chain._replace(tangent=open_chain(chain.tangent, chain.token)), inputs)
+    context = context._replace(mode=dataclasses.replace(context.mode, derivative=True))
+    after, outputs = apply(context, chain._replace(tangent=open_chain(chain.tangent, chain.token)), inputs)
     return chain._replace(tangent=open_chain(after.tangent, chain.token)), outputs
 
 
 def thread(jaxpr: Jaxpr, mode: Mode, chain: Chain, args: Sequence[Any]) -> tuple[Chain, list[Any]]:
     """Binds the equations of `jaxpr` to `args`. Returns the end of the chain and the outputs."""
-    inner = jax_internals.unclosed(jaxpr)
-    values = dict(zip(inner.constvars, jax_internals.constants_of(jaxpr), strict=True))
+    inner = jaxprs.unclosed(jaxpr)
+    values = dict(zip(inner.constvars, jaxprs.constants_of(jaxpr), strict=True))
     values.update(zip(inner.invars, args, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
@@ -105,10 +114,10 @@ def thread(jaxpr: Jaxpr, mode: Mode, chain: Chain, args: Sequence[Any]) -> tuple
     unsettled = any(Traffic.UNSETTLED in traffic for traffic in set(found))
     for index in completion_order(inner) if unsettled else range(len(found)):
         eqn, traffic = inner.eqns[index], found[index]
-        with jax_internals.standing_for(eqn):
+        with source_lines.standing_for(eqn):
             if traffic and mode.chained in traffic:
-                chain, outputs = _apply(Step(eqn, traffic, mode), chain, read(eqn.invars))
+                chain, outputs = _apply(RuleContext(eqn, construct_of(eqn), traffic, mode), chain, read(eqn.invars))
             else:
-                outputs = jax_internals.rebind(eqn, read(eqn.invars))
+                outputs = jaxprs.rebind(eqn, read(eqn.invars))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return chain, read(inner.outvars)

@@ -10,23 +10,24 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from tokenize_pass import jax_internals, marks, tokens
-from tokenize_pass.jax_internals import Jaxpr
-from tokenize_pass.rewrite import control_flow, custom_rules, foreign, optimise, replicated_solves  # noqa: F401 (they register rules)
+from tokenize_pass.jax_internals import custom_rules, jaxprs
+from tokenize_pass.jax_internals.constructs import Jit, construct_of
+from tokenize_pass.jax_internals.jaxprs import Jaxpr, stop_gradient_p
+from tokenize_pass.primitives import chain, contexts
+from tokenize_pass.rewrite.classify import jaxpr_traffic
 from tokenize_pass.rewrite.interpreter import Chain, Mode, thread
-from tokenize_pass.rewrite.traffic import jaxpr_traffic
 
 
 def _stopped_outputs(jaxpr: Jaxpr) -> list[bool]:
     """Which outputs come straight from `stop_gradient`. They are the user's way to keep one off the chain."""
-    jaxpr = jax_internals.unclosed(jaxpr)
-    outputs = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    jaxpr = jaxprs.unclosed(jaxpr)
+    outputs = set(jaxprs.variables(jaxpr.outvars))
     stopped = set()
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "stop_gradient":
+        if eqn.primitive is stop_gradient_p:
             stopped.update(eqn.outvars)
-        elif eqn.primitive.name == "jit" and not outputs.isdisjoint(eqn.outvars):
-            inner = _stopped_outputs(eqn.params["jaxpr"])
+        elif isinstance(inner_call := construct_of(eqn), Jit) and not outputs.isdisjoint(eqn.outvars):
+            inner = _stopped_outputs(inner_call.body)
             stopped.update(var for var, stop in zip(eqn.outvars, inner, strict=True) if stop)
     return [not isinstance(var, Literal) and var in stopped for var in jaxpr.outvars]
 
@@ -34,7 +35,7 @@ def _stopped_outputs(jaxpr: Jaxpr) -> list[bool]:
 def _off_the_chain(jaxpr: Jaxpr) -> list[bool]:
     # One of JAX's own tokens, which programs for the older mpi4jax return, has no tangent to close on.
     arrays = [isinstance(aval, jax.core.ShapedArray) for aval in jaxpr.out_avals]
-    floats = [array and tokens.is_inexact(y.dtype) for array, y in zip(arrays, jaxpr.out_avals, strict=True)]
+    floats = [array and chain.is_inexact(y.dtype) for array, y in zip(arrays, jaxpr.out_avals, strict=True)]
     stopped = _stopped_outputs(jaxpr)
     if all(itertools.compress(stopped, floats)):
         # Some cotangent must reach the chain, or this rank would not know that the backward pass is batched.
@@ -48,17 +49,17 @@ def _anchors(inputs: list[Any]) -> list[Any]:
     return [value for value in values if isinstance(jax.typeof(value), jax.core.ShapedArray)]
 
 
-@jax_internals.classic_constructs()
+@custom_rules.classic_constructs()
 def run_ordered(function: Callable[[], Any], inputs: list[Any], *, spmd: bool) -> Any:
     """Evaluates `function` on one chain. `inputs` are its arguments, which it closes over if it uses them."""
-    with marks.same_on_all_ranks() if spmd else contextlib.nullcontext():
+    with contexts.same_on_all_ranks() if spmd else contextlib.nullcontext():
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
     mode = Mode(spmd=spmd)
     if mode.chained in jaxpr_traffic(jaxpr):
-        start = Chain(tokens.open_chain(*_anchors([*inputs, *jaxpr.consts])))
+        start = Chain(chain.open_chain(*_anchors([*inputs, *jaxpr.consts])))
         end, outputs = thread(jaxpr, mode, start, [])
         stopped = _off_the_chain(jaxpr)
-        closed = iter(tokens.close_chain(end.token, *(y for y, stop in zip(outputs, stopped, strict=True) if not stop)))
+        closed = iter(chain.close_chain(end.token, *(y for y, stop in zip(outputs, stopped, strict=True) if not stop)))
         outputs = [y if stop else next(closed) for y, stop in zip(outputs, stopped, strict=True)]
     else:
         outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts)

@@ -1,0 +1,92 @@
+#include "base/mpi_library.h"
+
+#include <dlfcn.h>
+#include <sched.h>
+
+namespace tokenize_pass::mpi {
+namespace {
+
+// Some tens of microseconds. Yielding sooner hands the core to any other process for a whole time slice.
+constexpr int kSpinRounds = 1024;
+
+void* mpi4py_module = nullptr;
+
+std::vector<Symbol*>& Symbols() {
+  static std::vector<Symbol*> symbols;
+  return symbols;
+}
+
+void* FindSymbol(const char* name) {
+  void* address = dlsym(RTLD_DEFAULT, name);
+  return address ? address : dlsym(mpi4py_module, name);
+}
+
+}  // namespace
+
+Symbol::Symbol(const char* name) : name_(name) { Symbols().push_back(this); }
+
+void Symbol::Throw(int code) const { throw std::runtime_error(std::string(name_) + " says: " + ErrorText(code)); }
+
+void Load(const std::string& mpi4py_path) {
+  mpi4py_module = dlopen(mpi4py_path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!mpi4py_module) throw std::runtime_error("mpi4py's module " + mpi4py_path + " is not loaded");
+  for (Symbol* symbol : Symbols()) {
+    symbol->address_ = FindSymbol(symbol->name_);
+    if (!symbol->address_) {
+      throw std::runtime_error(std::string("the MPI library has no ") + symbol->name_ + "; MPI 3 or later is needed");
+    }
+  }
+}
+
+std::optional<bool> QueryCudaSupport() {
+  if (!mpi4py_module) return std::nullopt;  // MPI may not be initialised yet
+  if (void* query = FindSymbol("MPIX_Query_cuda_support")) return reinterpret_cast<int (*)()>(query)() == 1;
+  if (void* query = FindSymbol("MPIX_GPU_query_support")) {
+    constexpr int kCuda = 0;  // MPIX_GPU_SUPPORT_CUDA
+    int supported = 0;
+    return !reinterpret_cast<int (*)(int, int*)>(query)(kCuda, &supported) && supported;
+  }
+  return std::nullopt;
+}
+
+std::string ErrorText(int code) {
+  char text[8192];  // above every library's MPI_MAX_ERROR_STRING
+  int length = 0;
+  if (Error_string.Try(code, text, &length)) return "error code " + std::to_string(code);
+  return std::string(text, length);
+}
+
+void HandleArray::push_back(Handle handle) {
+  if (library.int_handles) {
+    ints_.push_back(static_cast<int>(handle.bits));
+  } else {
+    pointers_.push_back(handle.bits);
+  }
+}
+
+const void* HandleArray::data() const {
+  return library.int_handles ? static_cast<const void*>(ints_.data()) : pointers_.data();
+}
+
+void Backoff::Pause() {
+  if (rounds_ < kSpinRounds) {
+    ++rounds_;
+  } else {
+    sched_yield();
+  }
+}
+
+int Await(Handle& request, Status& status) {
+  for (Backoff backoff;; backoff.Pause()) {
+    int done = 0;
+    int code = Test.Try(&request, &done, &status);
+    if (code || done) return code;
+  }
+}
+
+void Await(Handle& request) {
+  Status status;
+  if (int code = Await(request, status)) Test.Throw(code);
+}
+
+}  // namespace tokenize_pass::mpi

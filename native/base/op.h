@@ -1,0 +1,86 @@
+// One call as it runs: its buffers, its communicator and the values of its traced fields.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "base/call.h"
+#include "base/registry.h"
+
+namespace tokenize_pass {
+
+// All that messages say about an op. It stays valid when the compiled program is gone.
+struct Summary {
+  Kind kind;
+  Phase phase;
+  bool derivative;
+  Communicator* comm;
+  int fields[kFieldCount];
+  std::int32_t operand_text, result_text;
+};
+
+struct Op : Summary {
+  const Call* call;
+  const std::byte* in;
+  std::byte* out;
+  const std::int32_t* envelope;
+  std::int32_t* status;
+
+  int root() const { return fields[kRoot]; }
+  bool is_root() const { return comm->rank == root(); }
+};
+
+// Where an op's arrays lie. This one is the host's memory; cuda_staging.cc has the device's.
+class Memory {
+ public:
+  virtual void Copy(void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); }
+  virtual void Zero(void* to, std::size_t bytes) { std::memset(to, 0, bytes); }
+  // Whether `op.in` may be read yet. Only in a group can it be late.
+  virtual bool HasOperand(const Op&) { return true; }
+  // Announces that `op.out` and `op.status` are complete.
+  virtual void Deliver(const Op&) {}
+
+ protected:
+  ~Memory() = default;
+};
+
+template <typename... Parts>
+std::string Join(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// As in "recv of float32[3] from rank 1 with tag 0 on default, at main.py:7".
+std::string Describe(const Summary& op);
+
+// An error whose text already names its op.
+class OpError : public std::runtime_error {
+ public:
+  OpError(const Summary& op, const std::string& cause);
+};
+
+// Runs `step`, and puts the op's description on what it throws.
+template <typename Step>
+void OnBehalfOf(const Summary& op, Step step) {
+  try {
+    step();
+  } catch (const OpError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw OpError(op, error.what());
+  }
+}
+
+// Reads the envelope, finds the communicator and checks peers, tags and root.
+void Resolve(Op& op);
+
+// Writes to standard error in one piece, so that ranks do not mix their lines.
+void Print(const std::string& text);
+
+}  // namespace tokenize_pass

@@ -1,0 +1,13 @@
+// MPI's tags are split in two halves. Primal messages keep the user's tag, so that plain MPI code can be the peer.
+// A derivative's message travels in the upper half, and the very last tag there serves reversed scans.
+#pragma once
+
+#include "base/mpi_library.h"
+
+namespace tokenize_pass {
+
+inline int MaxUserTag() { return mpi::library.derivative_tags - 2; }
+inline int TagBase(bool derivative) { return derivative ? mpi::library.derivative_tags : 0; }
+inline int MirrorTag() { return MaxUserTag() + 1; }  // counted from the upper half's base
+
+}  // namespace tokenize_pass

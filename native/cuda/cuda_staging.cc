@@ -1,0 +1,189 @@
+#include "cuda/cuda_staging.h"
+
+#include <list>
+#include <memory>
+
+#include "base/pool.h"
+#include "monitor/debug.h"
+#include "mpi/collectives.h"
+#include "mpi/execute.h"
+
+namespace tokenize_pass::cuda {
+namespace {
+
+constexpr std::size_t kPinnedIdleLimit = std::size_t{512} << 20;
+// In a group, an operand of this size is worth a wait of its own: it is copied while earlier ones are being sent.
+constexpr std::int64_t kOverlapBytes = 1 << 20;
+
+DevicePointer OnDevice(const void* pointer) { return reinterpret_cast<DevicePointer>(pointer); }
+
+// XLA does not promise that a context is current on the handler's thread.
+class ContextScope {
+ public:
+  explicit ContextScope(Stream stream) {
+    Context context;
+    GetDriver().cuStreamGetCtx(stream, &context);
+    GetDriver().cuCtxPushCurrent(context);
+  }
+  ContextScope(const ContextScope&) = delete;
+  ~ContextScope() {
+    Context context;
+    GetDriver().cuCtxPopCurrent.Try(&context);
+  }
+};
+
+struct DestroyEvent {
+  void operator()(EventHandle event) const { GetDriver().cuEventDestroy.Try(event); }
+};
+using Event = std::unique_ptr<CUevent_st, DestroyEvent>;
+
+Event RecordEvent(Stream stream) {
+  EventHandle handle;
+  GetDriver().cuEventCreate(&handle, kEventWithoutTiming);
+  Event event(handle);
+  GetDriver().cuEventRecord(handle, stream);
+  return event;
+}
+
+void* AllocatePinned(std::size_t bytes) {
+  void* data;
+  GetDriver().cuMemHostAlloc(&data, bytes, kPortableHostMemory);
+  return data;
+}
+
+void FreePinned(void* data) { GetDriver().cuMemFreeHost.Try(data); }
+
+// Pinned buffers that queued copies may use until `done`.
+struct Loan {
+  Event done;
+  std::vector<Pool::Buffer> buffers;
+};
+
+// Never destroyed: the driver may be gone by then.
+Pool& pinned_pool = *new Pool(AllocatePinned, FreePinned, kPinnedIdleLimit);
+std::list<Loan>& loans = *new std::list<Loan>;
+
+void ReclaimLoans() {
+  loans.remove_if([](const Loan& loan) { return GetDriver().cuEventQuery.Try(loan.done.get()) != kNotReady; });
+}
+
+bool PassesDevicePointers(const Op& op) {
+  if (!mpi_takes_device_pointers || debug::compares || op.phase != Phase::kWhole) return false;
+  return op.call->reducer < 0 || MpiCanReduceOnDevice(op);
+}
+
+// Points the ops at host copies of what MPI cannot take from the device.
+class Staging final : public Memory {
+ public:
+  Staging(std::vector<Op>& ops, Stream stream)
+      : ops_(ops), on_device_(ops), late_(ops.size()), stream_(stream), direct_(PassesDevicePointers(ops.front())) {}
+
+  ~Staging() {
+    if (buffers_.empty()) return;
+    try {
+      loans.push_back({RecordEvent(stream_), std::move(buffers_)});
+    } catch (const std::exception&) {
+      driver_.cuStreamSynchronize.Try(stream_);
+    }
+  }
+
+  // Returns when earlier kernels have finished, and all but the late operands are on the host.
+  void Fetch() {
+    for (Op& op : ops_) {
+      if (op.envelope) op.envelope = static_cast<std::int32_t*>(ToHost(op.envelope, kEnvelopeBytes));
+      if (op.status) op.status = static_cast<std::int32_t*>(Borrow(kStatusBytes));
+      if (!IsLate(op)) StageArrays(op);
+    }
+    const Event ready = RecordEvent(stream_);
+    for (Op& op : ops_) {
+      if (!IsLate(op)) continue;
+      StageArrays(op);
+      late_[Index(op)] = RecordEvent(stream_);
+    }
+    driver_.cuEventSynchronize(ready.get());
+  }
+
+  // For an error in `Fetch`: an eager op's peers and source line are in its envelope.
+  void ResolveFirst() {
+    Op& op = ops_.front();
+    const bool readable =
+        !op.envelope || (op.envelope != on_device_.front().envelope && !driver_.cuStreamSynchronize.Try(stream_));
+    if (readable) Resolve(op);
+  }
+
+  bool HasOperand(const Op& op) override {
+    const Event& copied = late_[Index(op)];
+    const int code = copied ? driver_.cuEventQuery.Try(copied.get()) : 0;
+    if (code && code != kNotReady) Throw(driver_.cuEventQuery.name, code);
+    return !code;
+  }
+
+  void Deliver(const Op& op) override {
+    const Op& device = on_device_[Index(op)];
+    if (op.out != device.out) driver_.cuMemcpyHtoDAsync(OnDevice(device.out), op.out, op.call->given_bytes(), stream_);
+    if (op.status) driver_.cuMemcpyHtoDAsync(OnDevice(device.status), op.status, kStatusBytes, stream_);
+  }
+
+  void Copy(void* to, const void* from, std::size_t bytes) override {
+    if (!direct_ || !bytes) return Memory::Copy(to, from, bytes);
+    driver_.cuMemcpyDtoDAsync(OnDevice(to), OnDevice(from), bytes, stream_);
+    driver_.cuStreamSynchronize(stream_);  // MPI reads the copy next
+  }
+
+  void Zero(void* to, std::size_t bytes) override {
+    if (!direct_ || !bytes) return Memory::Zero(to, bytes);
+    driver_.cuMemsetD8Async(OnDevice(to), 0, bytes, stream_);
+  }
+
+ private:
+  static constexpr std::size_t kEnvelopeBytes = kFieldCount * sizeof(std::int32_t);
+  static constexpr std::size_t kStatusBytes = 2 * sizeof(std::int32_t);
+
+  std::size_t Index(const Op& op) const { return &op - ops_.data(); }
+
+  bool IsLate(const Op& op) const { return !direct_ && ops_.size() > 1 && op.call->taken_bytes() >= kOverlapBytes; }
+
+  void* Borrow(std::size_t bytes) { return buffers_.emplace_back(pinned_pool.Take(bytes)).get(); }
+
+  void* ToHost(const void* device, std::size_t bytes) {
+    void* host = Borrow(bytes);
+    driver_.cuMemcpyDtoHAsync(host, OnDevice(device), bytes, stream_);
+    return host;
+  }
+
+  void StageArrays(Op& op) {
+    if (direct_) return;
+    const bool in_place = op.in == op.out;
+    std::byte* operand = nullptr;
+    if (op.call->taken_bytes() > 0) op.in = operand = static_cast<std::byte*>(ToHost(op.in, op.call->taken_bytes()));
+    if (op.call->given_bytes() > 0)
+      op.out = in_place ? operand : static_cast<std::byte*>(Borrow(op.call->given_bytes()));
+  }
+
+  const Driver& driver_ = GetDriver();
+  std::vector<Op>& ops_;
+  const std::vector<Op> on_device_;
+  std::vector<Event> late_;
+  std::vector<Pool::Buffer> buffers_;
+  const Stream stream_;
+  const bool direct_;
+};
+
+}  // namespace
+
+void ExecuteOnStream(std::vector<Op>& ops, Stream stream) {
+  OnBehalfOf(ops.front(), [&] {
+    const ContextScope scope(stream);
+    ReclaimLoans();
+    Staging staging(ops, stream);
+    try {
+      staging.Fetch();
+    } catch (const std::exception&) {
+      staging.ResolveFirst();
+      throw;
+    }
+    Execute(ops, staging);
+  });
+}
+
+}  // namespace tokenize_pass::cuda

@@ -1,0 +1,27 @@
+#include "mpi/byte_range.h"
+
+#include <algorithm>
+
+namespace tokenize_pass {
+
+void ByteRange::Derive(std::int64_t bytes, std::int64_t offset) {
+  const std::int64_t block_bytes = std::min<std::int64_t>(count_limit, 1 << 30);
+  const std::int64_t rest = bytes % block_bytes;
+  mpi::Handle block;
+  mpi::Type_contiguous(static_cast<int>(block_bytes), mpi::library.byte, &block);
+
+  const int lengths[] = {static_cast<int>(bytes / block_bytes), static_cast<int>(rest)};
+  const std::intptr_t offsets[] = {offset, offset + bytes - rest};
+  mpi::HandleArray types;
+  types.push_back(block);
+  types.push_back(mpi::library.byte);
+  type = {};
+  mpi::Type_create_struct(rest ? 2 : 1, lengths, offsets, types.data(), &type);
+  mpi::Type_free(&block);
+  mpi::Type_commit(&type);
+  count = 1;
+  displacement = 0;
+  derived_ = true;
+}
+
+}  // namespace tokenize_pass

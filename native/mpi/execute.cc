@@ -1,0 +1,42 @@
+#include "mpi/execute.h"
+
+#include <chrono>
+
+#include "monitor/debug.h"
+#include "monitor/watchdog.h"
+#include "mpi/collectives.h"
+#include "mpi/nonblocking.h"
+#include "mpi/point_to_point.h"
+
+namespace tokenize_pass {
+namespace {
+
+void Dispatch(std::vector<Op>& ops, Memory& memory) {
+  Op& op = ops.front();
+  if (op.phase == Phase::kWhole && IsPointToPoint(op.kind)) return RunPointToPoint(ops, memory);
+  OnBehalfOf(op, [&] {
+    if (op.phase == Phase::kStart) {
+      Start(op);
+    } else if (op.phase == Phase::kWait) {
+      Wait(op, memory);
+    } else {
+      watchdog::Enter(op);
+      if (debug::compares) debug::Comparison(op).Finish(op);
+      RunCollective(op, memory);
+    }
+    memory.Deliver(op);
+  });
+}
+
+}  // namespace
+
+void Execute(std::vector<Op>& ops, Memory& memory) {
+  for (Op& op : ops) Resolve(op);
+  if (!debug::logs) return Dispatch(ops, memory);
+  const auto start = std::chrono::steady_clock::now();
+  Dispatch(ops, memory);
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  for (const Op& op : ops) debug::Log(op, elapsed.count());
+}
+
+}  // namespace tokenize_pass

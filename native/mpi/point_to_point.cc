@@ -1,0 +1,259 @@
+#include "mpi/point_to_point.h"
+
+#include <exception>
+#include <optional>
+#include <utility>
+
+#include "base/tags.h"
+#include "monitor/debug.h"
+#include "monitor/watchdog.h"
+#include "mpi/byte_range.h"
+
+namespace tokenize_pass {
+namespace {
+
+using mpi::library;
+
+// The messages that a receive accepts. Tags are those on the wire.
+struct Pattern {
+  explicit Pattern(const Op& op) : source(op.fields[kSource]) {
+    const bool any_tag = op.fields[kRecvtag] == library.any_tag;
+    first_tag = TagBase(op.derivative) + (any_tag ? 0 : op.fields[kRecvtag]);
+    last_tag = any_tag ? first_tag + MaxUserTag() : first_tag;
+  }
+
+  int mpi_tag() const { return first_tag == last_tag ? first_tag : library.any_tag; }
+
+  bool Accepts(const mpi::Status& status) const {
+    return (source == library.any_source || source == status.source()) && first_tag <= status.tag() &&
+           status.tag() <= last_tag;
+  }
+
+  bool Overlaps(const Pattern& other) const {
+    return (source == library.any_source || other.source == library.any_source || source == other.source) &&
+           first_tag <= other.last_tag && other.first_tag <= last_tag;
+  }
+
+  int source, first_tag, last_tag;
+};
+
+bool HasSource(const Op& op) { return Receives(op.kind) && op.fields[kSource] != library.proc_null; }
+
+std::int64_t MessageBytes(const mpi::Status& status) {
+  int count = 0;
+  mpi::Get_count(&status, library.byte, &count);
+  std::int64_t bytes = count;
+  if (count < 0) mpi::Get_elements_x(&status, library.byte, &bytes);  // MPI_UNDEFINED: it does not fit an int
+  return bytes;
+}
+
+std::optional<ProbedMessage> TakeSetAside(Communicator& comm, const Pattern& pattern) {
+  for (auto entry = comm.set_aside.begin(); entry != comm.set_aside.end(); ++entry) {
+    if (!pattern.Accepts(entry->status)) continue;
+    ProbedMessage message = *entry;
+    comm.set_aside.erase(entry);
+    return message;
+  }
+  return std::nullopt;
+}
+
+bool IsTruncation(int code) {
+  int error_class = 0;
+  return !mpi::Error_class.Try(code, &error_class) && error_class == library.truncation_class;
+}
+
+void SetStatus(const Op& op, int source, int tag) {
+  if (!op.status) return;
+  op.status[0] = source;
+  op.status[1] = tag;
+}
+
+// XLA frees the buffers when the handler returns, so even after an error all that was posted must finish.
+class Group {
+ public:
+  void Run(const std::vector<Op>& ops, Memory& memory) {
+    ops_ = &ops;
+    transfers_.resize(ops.size());
+    unmatched_.resize(ops.size());
+    for (std::size_t i = 0; i < ops.size(); ++i) unmatched_[i] = HasSource(ops[i]);
+    for (std::size_t i = 0; i < ops.size() && !first_error_; ++i) {
+      Attempt(i, [&] {
+        for (mpi::Backoff backoff; !memory.HasOperand(ops[i]); backoff.Pause()) AdvanceAll();
+        transfers_[i].PostSend(ops[i]);
+      });
+    }
+    if (!first_error_) MatchReceives();
+    for (std::size_t i = 0; i < ops.size(); ++i) {
+      Attempt(i, [&] {
+        watchdog::Enter(ops[i]);
+        transfers_[i].Finish(ops[i], memory);
+        memory.Deliver(ops[i]);
+      });
+    }
+    transfers_.clear();
+    if (first_error_) std::rethrow_exception(std::exchange(first_error_, nullptr));
+  }
+
+ private:
+  template <typename Step>
+  void Attempt(std::size_t i, Step step) {
+    try {
+      OnBehalfOf((*ops_)[i], step);
+    } catch (const OpError&) {
+      if (!first_error_) first_error_ = std::current_exception();
+    }
+  }
+
+  // While one receive waits the later ones go on, because its peer may first need them to take a message.
+  void MatchReceives() {
+    const std::vector<Op>& ops = *ops_;
+    for (std::size_t first = 0; first < ops.size(); ++first) {
+      for (mpi::Backoff backoff; unmatched_[first] && !TryMatch(first); backoff.Pause()) {
+        watchdog::Enter(ops[first]);
+        TryMatchFrom(first + 1);
+      }
+    }
+  }
+
+  // A large message moves only once its receive is matched, and while both ends call MPI.
+  void AdvanceAll() {
+    TryMatchFrom(0);
+    for (const Transfer& transfer : transfers_) transfer.Advance();
+  }
+
+  void TryMatchFrom(std::size_t first) {
+    for (std::size_t i = first; i < unmatched_.size(); ++i) {
+      if (unmatched_[i] && !HasEarlierRival(i)) TryMatch(i);
+    }
+  }
+
+  bool TryMatch(std::size_t i) {
+    bool settled = true;  // an error settles it too
+    Attempt(i, [&] { settled = transfers_[i].TryReceive((*ops_)[i]); });
+    unmatched_[i] = !settled;
+    return settled;
+  }
+
+  // A message belongs to the first receive that accepts it.
+  bool HasEarlierRival(std::size_t later) const {
+    const std::vector<Op>& ops = *ops_;
+    const Pattern pattern(ops[later]);
+    for (std::size_t i = 0; i < later; ++i) {
+      if (unmatched_[i] && ops[i].comm == ops[later].comm && Pattern(ops[i]).Overlaps(pattern)) return true;
+    }
+    return false;
+  }
+
+  const std::vector<Op>* ops_ = nullptr;
+  std::vector<Transfer> transfers_;
+  std::vector<char> unmatched_;
+  std::exception_ptr first_error_;
+};
+
+// One for all calls, so that its vectors are allocated once.
+Group& group = *new Group;
+
+}  // namespace
+
+void Transfer::PostSend(const Op& op) {
+  if (!Sends(op.kind) || op.fields[kDest] == library.proc_null) return;
+  const std::int64_t label_bytes = debug::LabelBytes(op);
+  if (label_bytes) outgoing_ = debug::Label(op);
+  const ByteRange range(label_bytes + op.call->operand_bytes);
+  mpi::Isend(outgoing_ ? outgoing_.get() : op.in, range.count, range.type, op.fields[kDest],
+             TagBase(op.derivative) + op.fields[kSendtag], op.comm->handle, &send_);
+  sending_ = true;
+}
+
+bool Transfer::TryReceive(const Op& op) {
+  const Pattern pattern(op);
+  std::optional<ProbedMessage> message = TakeSetAside(*op.comm, pattern);
+  while (!message) {
+    ProbedMessage next{};
+    int found = 0;
+    mpi::Improbe(pattern.source, pattern.mpi_tag(), op.comm->handle, &found, &next.handle, &next.status);
+    if (!found) return false;
+    if (pattern.Accepts(next.status)) {
+      message = next;
+    } else {
+      op.comm->set_aside.push_back(next);
+    }
+  }
+  Accept(op, *message);
+  return true;
+}
+
+// A message of the wrong size is received too, so that its sender does not wait for ever.
+void Transfer::Accept(const Op& op, ProbedMessage& message) {
+  probed_bytes_ = MessageBytes(message.status);
+  if (probed_bytes_ != op.call->result_bytes || debug::LabelBytes(op)) incoming_ = HostPool().Take(probed_bytes_);
+  const ByteRange range(probed_bytes_);
+  mpi::Imrecv(incoming_ ? incoming_.get() : op.out, range.count, range.type, &message.handle, &receive_);
+  receiving_ = true;
+}
+
+void Transfer::PostReceive(const Op& op) {
+  if (!HasSource(op) || TryReceive(op)) return;
+  const std::int64_t label_bytes = debug::LabelBytes(op), bytes = label_bytes + op.call->result_bytes;
+  if (label_bytes) incoming_ = HostPool().Take(bytes);
+  const Pattern pattern(op);
+  const ByteRange range(bytes);
+  mpi::Irecv(incoming_ ? incoming_.get() : op.out, range.count, range.type, pattern.source, pattern.mpi_tag(),
+             op.comm->handle, &receive_);
+  receiving_ = true;
+}
+
+void Transfer::Advance() const {
+  int done = 0;
+  mpi::Status unused;
+  if (sending_) mpi::Request_get_status.Try(send_, &done, &unused);
+  if (receiving_) mpi::Request_get_status.Try(receive_, &done, &unused);
+}
+
+void Transfer::CheckArrival(const Op& op, int code, const mpi::Status& status) const {
+  if (code && !IsTruncation(code)) mpi::Irecv.Throw(code);
+  if (!code && !Pattern(op).Accepts(status)) {
+    throw OpError(op, Join("ANY_TAG took a derivative's message from rank ", status.source(),
+                           "; name the tag, or use a blocking receive, which leaves such messages alone"));
+  }
+  const std::int64_t expected = op.call->result_bytes;
+  const std::int64_t bytes = (probed_bytes_ >= 0 ? probed_bytes_ : MessageBytes(status)) - debug::LabelBytes(op);
+  if (!code && bytes == expected) return;
+  // After a truncation some libraries count only the bytes that fitted.
+  const std::string size = code && bytes <= expected ? Join("more than ", expected) : Join(bytes);
+  throw OpError(op, Join("the message from rank ", status.source(), " has ", size, " bytes, but the receive expects ",
+                         expected, " bytes", code ? "; MPI says: " + mpi::ErrorText(code) : ""));
+}
+
+void Transfer::Finish(const Op& op, Memory& memory) {
+  mpi::Status status{}, unused;
+  const int receive_code = receiving_ ? mpi::Await(receive_, status) : 0;
+  const int send_code = sending_ ? mpi::Await(send_, unused) : 0;
+  if (send_code) mpi::Isend.Throw(send_code);
+  if (receiving_) {
+    CheckArrival(op, receive_code, status);
+    if (incoming_) debug::Unlabel(op, incoming_.get(), status.source());
+    SetStatus(op, status.source(), status.tag() - TagBase(op.derivative));
+  } else if (Receives(op.kind)) {
+    memory.Zero(op.out, op.call->result_bytes);
+    SetStatus(op, library.proc_null, library.any_tag);
+  }
+}
+
+void RunPointToPoint(const std::vector<Op>& ops, Memory& memory) { group.Run(ops, memory); }
+
+void SwapWithMirror(const Op& op, const std::byte* in, std::byte* out, Memory& memory) {
+  Op swap = op;
+  swap.kind = Kind::kSendrecv;
+  swap.derivative = true;
+  swap.fields[kSource] = swap.fields[kDest] = op.comm->size - 1 - op.comm->rank;
+  swap.fields[kRecvtag] = swap.fields[kSendtag] = MirrorTag();
+  swap.in = in;
+  swap.out = out;
+  Transfer transfer;
+  transfer.PostSend(swap);
+  for (mpi::Backoff backoff; !transfer.TryReceive(swap);) backoff.Pause();
+  transfer.Finish(swap, memory);
+}
+
+}  // namespace tokenize_pass

@@ -1,0 +1,45 @@
+// Sends and receives.
+//
+// A blocking receive probes before it takes a message, for two reasons. It learns the true size, where MPICH would
+// report only a truncation and Open MPI would write past the buffer. And ANY_TAG can set aside a message from the
+// other half of the tags (see tags.h), such as the cotangent of a rank that is already in its backward pass.
+#pragma once
+
+#include <vector>
+
+#include "base/op.h"
+#include "base/pool.h"
+
+namespace tokenize_pass {
+
+// The messages of one op on their way.
+class Transfer {
+ public:
+  void PostSend(const Op& op);
+  // Starts to receive if a message for the op has come, and says whether one had.
+  bool TryReceive(const Op& op);
+  // Starts to receive a message that may not have come yet.
+  void PostReceive(const Op& op);
+  // Lets MPI work on what has been started, and leaves any error to `Finish`.
+  void Advance() const;
+  // Whatever goes wrong, MPI has let go of the op's buffers when this returns or throws.
+  void Finish(const Op& op, Memory& memory);
+
+ private:
+  void Accept(const Op& op, ProbedMessage& message);
+  void CheckArrival(const Op& op, int code, const mpi::Status& status) const;
+
+  mpi::Handle send_, receive_;
+  bool sending_ = false, receiving_ = false;
+  std::int64_t probed_bytes_ = -1;
+  // For messages that are not just the op's array: those with a label (see debug.h) or of the wrong size.
+  Pool::Buffer outgoing_, incoming_;
+};
+
+// Behaves as if all ops were posted in order and then waited for.
+void RunPointToPoint(const std::vector<Op>& ops, Memory& memory);
+
+// Swaps host buffers with the rank that is as far from the last rank as this one is from the first.
+void SwapWithMirror(const Op& op, const std::byte* in, std::byte* out, Memory& memory);
+
+}  // namespace tokenize_pass

@@ -1,0 +1,1 @@
+"""The package on JAX: its patches, and all that `jax.jit` accepts."""

@@ -1,0 +1,1 @@
+"""Patterns that are built from the ops."""

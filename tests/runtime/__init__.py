@@ -1,0 +1,1 @@
+"""Order between calls, and the end of a job."""

@@ -1,0 +1,116 @@
+"""`check` on the ranks of a job, and `check_ranks` in one process.
+
+Both judge the program as it is written. Grouping can hide a deadlock that returns when that pass is off.
+Fusion changes what travels, so a program that it changes is judged again as it runs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+
+from tokenize_pass.analysis.checker import comm_probe, diagnosis
+from tokenize_pass.analysis.checker.verdict import judge
+from tokenize_pass.analysis.comm_identity import Traits, traits_of
+from tokenize_pass.analysis.lockstep import Lockstep
+from tokenize_pass.analysis.report import Place, Report, ScheduleError, ScheduleWarning
+from tokenize_pass.analysis.schedule.reader import Trace, read, trace
+from tokenize_pass.analysis.schedule.steps import Schedule, Step
+from tokenize_pass.ir.call import Communicator
+from tokenize_pass.ops import resolve
+from tokenize_pass.primitives.communication import calls_in
+
+_FUSED_ALIKE = "This is after fusion: under spmd=True all ranks must run the same code, and choose alike for `fuse`."
+
+
+class _Account(NamedTuple):
+    rank: int
+    schedule: Schedule
+    fused: Schedule | None
+    traits: dict[Communicator, Traits]
+    unanswered: Sequence[Step] = ()
+
+
+def check(f: Callable[..., Any], /, *args: Any, comm: MPI.Intracomm | None = None, **kwargs: Any) -> Report:
+    """Matches all ranks' communication in `f(*args, **kwargs)`, without running it. All ranks of `comm` call it.
+
+    Raises `ScheduleError` on every rank if the program cannot work, and warns if it depends on buffers or timing.
+    What depends on run-time values is listed in the report's `undecided`; its `proved` says that nothing does.
+    """
+    return _with_warnings(match(Lockstep(comm), f, args, kwargs))
+
+
+def match(lockstep: Lockstep, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
+    def own_account() -> _Account:
+        return _account(MPI.COMM_WORLD.rank, trace(f, args, kwargs), traits_of)
+
+    own = lockstep.each(own_account)
+    traits, unanswered = comm_probe.identified(lockstep, own.schedule, own.traits)
+    return _without_errors(lockstep.decide(lambda: own._replace(traits=traits, unanswered=unanswered), _judge))
+
+
+def check_ranks(f: Callable[..., Any], size: int, /, *args: Any, **kwargs: Any) -> Report:
+    """As `check`, in one process, for a job of `size` ranks that each run `f(rank, size, *args, **kwargs)`.
+
+    The default communicator and `MPI.COMM_WORLD` stand for that job's.
+    """
+    size = operator.index(size)
+    if size < 1:
+        raise ValueError(f"size must be at least 1, not {size}")
+
+    def stand_in_traits(comm: Communicator) -> Traits:
+        resolve.require_stand_in(comm)
+        return Traits(range(size), comm.name, lineage=comm.name)
+
+    accounts = []
+    for rank in range(size):
+        try:
+            with resolve.as_rank(rank, size):
+                traced = trace(functools.partial(f, rank, size), args, kwargs)
+        except Exception as error:
+            error.add_note(f"This is while tracing rank {rank} of {size}.")
+            raise
+        accounts.append(_account(rank, traced, stand_in_traits))
+    return _with_warnings(_without_errors(_judge(accounts)))
+
+
+def _account(rank: int, traced: Trace, traits: Callable[[Communicator], Traits]) -> _Account:
+    schedule, fused = read(traced, optimised=False), None
+    if any(call.spmd and not call.is_point_to_point for call in calls_in(traced.jaxpr)):
+        running = read(traced, optimised=True)
+        fused = running if any(step.fused > 1 for step in running.steps()) else None
+    comms = dict.fromkeys(step.call.comm for step in Schedule((*schedule, *(fused or ()))).steps())
+    return _Account(rank, schedule, fused, {comm: traits(comm) for comm in comms})
+
+
+def _judge(accounts: list[_Account]) -> Report:
+    traits = {one.rank: one.traits for one in accounts}
+    report = judge({one.rank: one.schedule for one in accounts}, traits)
+    if places := [Place(one.rank, step) for one in accounts for step in one.unanswered]:
+        return dataclasses.replace(report, findings=(diagnosis.unanswered(places),))
+    if report.errors or not any(one.fused for one in accounts):
+        return report
+    running = judge({one.rank: one.fused or one.schedule for one in accounts}, traits)
+    if not (running.errors or (running.warnings and not report.warnings)):
+        return report
+    first, *others = running.findings
+    first = first._replace(message=f"{first.message}\n  {_FUSED_ALIKE}")
+    return dataclasses.replace(running, findings=(first, *others))
+
+
+def _without_errors(report: Report) -> Report:
+    if report.errors:
+        raise ScheduleError(report)
+    return report
+
+
+def _with_warnings(report: Report) -> Report:
+    for finding in report.warnings:
+        warnings.warn(finding.message, ScheduleWarning, stacklevel=3)
+    return report

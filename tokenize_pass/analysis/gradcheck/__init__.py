@@ -1,0 +1,1 @@
+"""`check_grads`: it holds derivatives against finite differences."""

@@ -1,0 +1,1 @@
+"""Reads one rank's communication from a jaxpr."""

@@ -1,0 +1,1 @@
+"""Runs all ranks' schedules against each other, without data."""

@@ -1,0 +1,131 @@
+"""Emits the custom call that runs one `Call`, or a group of them.
+
+XLA keeps these calls in order only because each takes and returns a real token: a side effect alone does not.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from tokenize_pass.backend import _native, library
+from tokenize_pass.ir.call import ENVELOPE_FIELDS, STATUS, TRACED, Block, Call, Phase, Site
+from tokenize_pass.ir.kinds import Kind
+
+Value: TypeAlias = "ir.Value[Any]"
+
+_TYPED_FFI: Final = 4
+_ABSENT: Final = -1
+
+
+def emit(xla_token: Value, calls: Sequence[Call], operands: Sequence[Value]) -> tuple[Value, list[Value]]:
+    """Returns the next token and the results.
+
+    For each call, `operands` holds the array that it takes and then its envelope, and the results hold the array
+    that it gives and then its status, each only if there is one. Several calls are posted together.
+    """
+    if len(calls) > 1 and any(not call.is_point_to_point or call.phase is not Phase.WHOLE for call in calls):
+        raise ValueError(f"only blocking point-to-point calls form a group, not {[call.name for call in calls]}")
+    results = [block for call in calls for block in (call.gives, STATUS if call.gives_status else None) if block]
+    words = np.array([word for call in calls for word in _encode(call)], np.int64)
+    attributes: dict[str, ir.Attribute] = {"calls": ir.DenseElementsAttr.get(words.data)}
+    return _custom_call(
+        library.TARGET, attributes, xla_token, operands, [*map(_tensor_type, results)], int(calls[0].in_place)
+    )
+
+
+def fence(xla_token: Value, arrays: Sequence[Value]) -> tuple[Value, list[Value]]:
+    """Returns the next token and the same arrays, which XLA then computes before this point and uses after it."""
+    return _custom_call(library.FENCE_TARGET, {}, xla_token, arrays, [array.type for array in arrays], len(arrays))
+
+
+def _custom_call(
+    target: str,
+    attributes: dict[str, ir.Attribute],
+    xla_token: Value,
+    operands: Sequence[Value],
+    result_types: Sequence[ir.Type],
+    aliased: int,
+) -> tuple[Value, list[Value]]:
+    """The first `aliased` results share their buffers with the first operands."""
+    aliases = [stablehlo.OutputOperandAlias.get([index], index, []) for index in range(aliased)]
+    *results, next_xla_token = stablehlo.CustomCallOp(
+        [*result_types, xla_token.type],
+        [*operands, xla_token],
+        call_target_name=target,
+        has_side_effect=ir.BoolAttr.get(True),
+        api_version=mlir.i32_attr(_TYPED_FFI),
+        backend_config=ir.DictAttr.get(attributes),
+        operand_layouts=_row_major([operand.type for operand in operands]),
+        result_layouts=_row_major(result_types),
+        output_operand_aliases=ir.ArrayAttr.get(aliases) if aliases else None,
+    ).results
+    return next_xla_token, [*results]
+
+
+def _tensor_type(block: Block) -> ir.Type:
+    return ir.RankedTensorType.get(block.shape, mlir.dtype_to_ir_type(block.dtype))
+
+
+def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
+    """Layouts for arrays of these types, and for the token after them."""
+    ranks = [ir.RankedTensorType(tensor).rank for tensor in types]
+    orders = [np.arange(rank - 1, -1, -1, dtype=np.int64) for rank in (*ranks, 0)]
+    return ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order.data, type=ir.IndexType.get()) for order in orders])
+
+
+def _encode(call: Call) -> list[int]:
+    fields = [getattr(call, name) for name in ENVELOPE_FIELDS]
+    operand, result = call.operand, call.result
+    reduction = call.reduction
+    return _native.encode_call(
+        kind=call.kind.value,
+        phase=call.phase.value,
+        comm=call.comm.id,
+        comm_size=call.comm.size,
+        reducer=_native.reducer_id(operand.dtype.name, reduction.value) if reduction and operand else _ABSENT,
+        fields=[_static_value(field) for field in fields],
+        traced=sum(1 << index for index, field in enumerate(fields) if field is TRACED),
+        operand_bytes=operand.nbytes if operand else _ABSENT,
+        result_bytes=result.nbytes if result else _ABSENT,
+        operand_text=_native.text_id(str(operand)) if operand else _ABSENT,
+        result_text=_native.text_id(str(result)) if result else _ABSENT,
+        signature_text=_ABSENT if call.is_point_to_point else _native.text_id(_signature(call)),
+        status=call.status,
+        reverse=call.reverse,
+        derivative=call.derivative,
+        counts=_byte_counts(call),
+    )
+
+
+def _static_value(field: object) -> int:
+    if isinstance(field, Site):
+        return library.site_id(field)
+    return int(field) if isinstance(field, int | np.integer) else 0
+
+
+def _byte_counts(call: Call) -> list[int]:
+    if call.counts is None or call.operand is None:
+        return []
+    row_bytes = math.prod(call.operand.shape[1:]) * call.operand.dtype.itemsize
+    return [rows * row_bytes for rows in (*call.counts, *(call.recvcounts or ()))]
+
+
+def _signature(call: Call) -> str:
+    """What every rank of a collective must agree on, apart from the root."""
+    words = ["reversed"] * call.reverse + [call.name]
+    if call.reduction:
+        words.append(call.reduction.value)
+    if call.operand and call.counts is None:
+        words.append(f"of {call.operand}")
+    elif call.operand:
+        words.append(f"of rows of {Block(call.operand.shape[1:], call.operand.dtype)}")
+        if call.kind is not Kind.ALLTOALLV:
+            words.append(f"with counts {call.counts}")
+    return " ".join(words)

@@ -1,0 +1,180 @@
+"""The description of one MPI call, which every other layer reads.
+
+A `Call` is the only parameter of a communication primitive. It moves at most one array in and one
+array out: pytrees are packed before they get here.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from tokenize_pass.ir.kinds import Flow, Kind, Label
+
+Rows = tuple[int, ...]  # the length of a leading axis that is shared out among the ranks, or () where there is none
+
+
+class Reduction(Label):
+    SUM = "SUM"
+    PROD = "PROD"
+    MAX = "MAX"
+    MIN = "MIN"
+    LAND = "LAND"
+    LOR = "LOR"
+    LXOR = "LXOR"
+    BAND = "BAND"
+    BOR = "BOR"
+    BXOR = "BXOR"
+
+
+class Phase(Label):
+    """A nonblocking call is two equations with equal descriptions, joined by a `HANDLE`."""
+
+    WHOLE = "whole"
+    START = "start"
+    WAIT = "wait"
+
+
+class Traced(Label):
+    """Stands for a peer, tag or root whose value is in the call's envelope."""
+
+    VALUE = "traced"
+
+
+TRACED: Final = Traced.VALUE
+Address = int | Traced | None
+
+# The envelope is an int32 operand that holds these fields, in this order.
+ADDRESS_FIELDS: Final = ("source", "recvtag", "dest", "sendtag", "root")
+ENVELOPE_FIELDS: Final = (*ADDRESS_FIELDS, "site")
+
+
+class Block(NamedTuple):
+    """The shape and dtype of an array."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+
+TOKEN: Final = Block((0,), np.dtype(np.float32))
+STATUS: Final = Block((2,), np.dtype(np.int32))  # the matched source and tag
+# A float, so that the handle of a transposed call can travel as a cotangent.
+HANDLE: Final = Block((1,), np.dtype(np.float32))
+
+
+class Site(NamedTuple):
+    """Where the user wrote the op."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Communicator:
+    """What tracing knows of an MPI communicator. Its `id` is never reused in a process."""
+
+    id: int
+    name: str
+    rank: int
+    size: int
+    max_tag: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    kind: Kind
+    comm: Communicator
+    site: Site | Traced  # an eager op passes its site in the envelope, so that sites share a program
+    operand: Block | None = None
+    result: Block | None = None
+    source: Address = None
+    recvtag: Address = None
+    dest: Address = None
+    sendtag: Address = None
+    root: Address = None
+    reduction: Reduction | None = None
+    # Rows along axis 0 for each rank. In an alltoallv `counts` are sent and `recvcounts` received.
+    counts: tuple[int, ...] | None = None
+    recvcounts: tuple[int, ...] | None = None
+    phase: Phase = Phase.WHOLE
+    status: bool = False  # also gives a STATUS
+    reverse: bool = False  # a scan from the last rank down
+    replicated: bool = False  # an allreduce whose result counts once
+    passive: bool = False  # has no tangent message
+    unchained: bool = False  # a send, receive or nonblocking op that no pass has put on a chain
+    derivative: bool = False  # travels under its own tags, where no wildcard can take it
+    backward: bool = False  # transposed an odd number of times
+    spmd: bool = False  # all ranks run the code around it, so it may be fused
+    fused: int = 1  # how many of the user's collectives it stands for
+    origin: int = dataclasses.field(default=0, compare=False)  # shared by the messages of one sendrecv
+    in_place: bool = False  # the result may overwrite the operand
+
+    def replace(self, **changes: Any) -> Call:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def name(self) -> str:
+        if self.phase is Phase.WHOLE:
+            return self.kind.value
+        return f"i{self.kind.value}" if self.phase is Phase.START else "wait"
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.kind.spec.flow is Flow.POINT_TO_POINT
+
+    @property
+    def rank_axes(self) -> tuple[int, int]:
+        """The number of leading axes that are shared out among the ranks, 0 or 1, in the operand and in the result."""
+        spec = self.kind.spec
+        return int(spec.splits_operand or spec.uneven), int(spec.joins_result or spec.uneven)
+
+    @property
+    def leading_rows(self) -> tuple[Rows, Rows]:
+        """Those axes of the operand and of the result. The rest of the two shapes is equal."""
+        if self.counts is None:
+            inner, outer = self.rank_axes
+            return (self.comm.size,) * inner, (self.comm.size,) * outer
+        own, total = (self.counts[self.comm.rank],), (sum(self.counts),)
+        if self.recvcounts is not None:
+            return total, (sum(self.recvcounts),)
+        return (total, own) if self.kind.spec.splits_operand else (own, total)
+
+    @property
+    def takes(self) -> Block | None:
+        """The array that the equation consumes."""
+        return HANDLE if self.phase is Phase.WAIT else self.operand
+
+    @property
+    def gives(self) -> Block | None:
+        """The array that the equation produces."""
+        return HANDLE if self.phase is Phase.START else self.result
+
+    @property
+    def gives_status(self) -> bool:
+        return self.status and self.phase is not Phase.START
+
+    @property
+    def has_wildcard(self) -> bool:
+        return self.source == MPI.ANY_SOURCE or self.recvtag == MPI.ANY_TAG
+
+    @property
+    def may_have_wildcard(self) -> bool:
+        return self.has_wildcard or TRACED in (self.source, self.recvtag)
+
+    @property
+    def has_envelope(self) -> bool:
+        return TRACED in (self.source, self.recvtag, self.dest, self.sendtag, self.root, self.site)

@@ -1,0 +1,84 @@
+"""Runs the rules of `custom_jvp` and `custom_vjp` as flat functions of an equation's operands."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import config
+from jax._src.interpreters import ad
+from jax.custom_derivatives import SymbolicZero
+
+from tokenize_pass.jax_internals.jaxprs import Equation
+
+
+def run_custom_jvp(eqn: Equation, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    _, rule = eqn.primitive.get_bind_params(eqn.params)["subfuns"]
+    outputs = rule.call_wrapped(*primals, *tangents)
+    return outputs[: len(eqn.outvars)], outputs[len(eqn.outvars) :]
+
+
+def run_custom_fwd(eqn: Equation, primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+    """The outputs and the residuals."""
+    _, fwd, _ = eqn.primitive.get_bind_params(eqn.params)["subfuns"]
+    results = fwd.call_wrapped(*(item for pair in zip(primals, perturbed, strict=True) for item in pair))
+    count = len(results) - len(eqn.outvars)
+    computed = iter(results[:count])
+    _, _, forwarded = eqn.params["out_trees"]()
+    return results[count:], [next(computed) if index is None else primals[index] for index in forwarded]
+
+
+def run_custom_bwd(eqn: Equation, residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """A cotangent for each operand, None for zero."""
+    _, _, bwd = eqn.primitive.get_bind_params(eqn.params)["subfuns"]
+    results = bwd.call_wrapped(*residuals, *cotangents)
+    if len(results) == 2 and isinstance(results[0], list | tuple):
+        results, _logs = results
+    return [None if isinstance(result, ad.Zero | SymbolicZero) else result for result in results]
+
+
+def forget_custom_fwd(eqn: Equation) -> None:
+    """Makes JAX trace the fwd rule afresh when it next needs it.
+
+    JAX remembers one trace for each pattern of perturbed inputs, but only the last residual structure. A
+    trace left behind by our look at the rule could later be paired with another pattern's structure.
+    """
+    pending = [eqn.params["fwd_jaxpr_thunk"]]
+    while pending:
+        function = pending.pop()
+        function = getattr(function, "f", function)
+        if inspect.isfunction(function):
+            captured = inspect.getclosurevars(function).nonlocals
+            captured.get("cells", {}).clear()
+            pending += [captured[name] for name in ("fn", "fwd", "fwd_jaxpr_thunk") if name in captured]
+
+
+@contextlib.contextmanager
+def classic_constructs() -> Iterator[None]:
+    """Switches off JAX's experimental forms of the constructs that the pass has rules for."""
+    with contextlib.ExitStack() as stack:
+        for name in ("remat3", "scan3", "custom_jvp3", "custom_vjp3"):
+            if (flag := getattr(config, name, None)) is not None and flag.value:
+                stack.enter_context(flag(False))
+        yield
+
+
+def as_classic_function(eqn: Equation) -> Callable[..., list[Any]] | None:
+    """The parts of `custom_root`, which are high-level primitives in newer JAX, in terms of `jax.custom_jvp`."""
+    primitive = eqn.params["_prim"]
+
+    def expand(*args: Any) -> list[Any]:
+        return jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(args)))
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        given = [ad.Zero(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents]
+        outputs, dots = ad.primitive_jvps[eqn.primitive](primals, given, **eqn.params)
+        return list(outputs), [SymbolicZero(t.aval) if isinstance(t, ad.Zero) else t for t in dots]
+
+    root = jax.custom_jvp(expand)
+    root.defjvp(jvp, symbolic_zeros=True)
+    functions: dict[str, Any] = {"CustomRoot": root, "_RootLinearMap": expand}
+    return functions.get(type(primitive).__name__)

@@ -1,0 +1,88 @@
+"""The ordered effect that every op has, and the tokens by which JAX and XLA keep effects in order."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, dispatch, effects
+from jax._src.interpreters import mlir
+
+from tokenize_pass.jax_internals.jaxprs import Jaxpr
+
+
+class Communication(core.Effect):
+    def __repr__(self) -> str:
+        return "MPI"
+
+
+EFFECT = Communication()
+
+
+def register_effect() -> None:
+    for allowed in (
+        effects.ordered_effects,
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.partial_eval_kept_effects,
+    ):
+        allowed.add_type(Communication)
+
+
+def is_outermost() -> bool:
+    """The first test only spares every call the four Python frames of the second."""
+    plain = core.trace_state_strong_ref.value is core.eval_trace and core.axis_env_state.value is core.top_axis_env
+    return plain or core.trace_state_clean()
+
+
+def jit_is_disabled() -> bool:
+    return bool(config.disable_jit.value)
+
+
+def runtime_tokens() -> dict[Any, Any]:
+    """This thread's token for each ordered effect. Effectful `jax.jit` calls pass them on."""
+    return dispatch.runtime_tokens.current_tokens
+
+
+def new_runtime_token(array: Any) -> Any:
+    return refill_runtime_token(core.Token(array), array)
+
+
+def refill_runtime_token(token: Any, array: Any) -> Any:
+    """Makes it stand for a `bool[0]` output, which is uncommitted so as not to pin later calls to its device."""
+    if array._committed:
+        array = type(array)(array.aval, array.sharding, [array], committed=False, _skip_checks=True)
+    token._buf = array
+    return token
+
+
+runtime_token_array: Callable[[Any], jax.Array] = operator.attrgetter("_buf")
+
+
+def forget_finished_calls() -> None:
+    """Drops the record of effectful calls, so that `jax.effects_barrier` does not raise an error twice."""
+    dispatch.runtime_tokens.output_runtime_tokens.clear()
+
+
+def lower_with_own_xla_token(ctx: mlir.LoweringRuleContext, jaxpr: Jaxpr, operands: Sequence[Any]) -> Sequence[Any]:
+    """Lowers `jaxpr` in line, on a token that starts here."""
+    inner = ctx.replace(
+        avals_in=[var.aval for var in jaxpr.invars],
+        avals_out=[var.aval for var in jaxpr.outvars],
+        tokens_in=mlir.TokenSet.create([EFFECT]),
+        tokens_out=None,
+    )
+    return mlir.lower_fun(lambda *args: core.eval_jaxpr(jaxpr, (), *args))(inner, *operands)  # type: ignore[no-any-return]
+
+
+def pass_xla_token_on(ctx: mlir.LoweringRuleContext, token: Any) -> None:
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    axes: Any = ctx.module_context.axis_context
+    return int(axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1))

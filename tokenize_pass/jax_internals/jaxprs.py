@@ -1,0 +1,108 @@
+"""Reads and builds jaxprs, alike in all supported versions of JAX."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jax._src import ad_util, api_util, core
+from jax._src.interpreters import partial_eval as pe
+from jax.extend.core import ClosedJaxpr, Literal, Var
+
+# Closed or open: in newer JAX they are the same class.
+Jaxpr = Any
+Equation = core.JaxprEqn
+stop_gradient_p = ad_util.stop_gradient_p
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    """The operands or results that are not literals."""
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def rebind(eqn: Equation, inputs: Sequence[Any]) -> list[Any]:
+    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def unclosed(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def constants_of(jaxpr: Jaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
+    """`jaxpr`, closed or open, with other equations that have the same effects."""
+    inner = unclosed(jaxpr)
+    changed = inner.replace(eqns=list(eqns))
+    return changed if inner is jaxpr else ClosedJaxpr(changed, jaxpr.consts)
+
+
+def made_by(tracer: Any, primitive: core.Primitive) -> bool:
+    return getattr(getattr(tracer, "parent", None), "primitive", None) is primitive
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | ClosedJaxpr)
+
+
+def new_equation(
+    like: Equation, primitive: core.Primitive, inputs: Sequence[Any], outputs: Sequence[Any], **params: Any
+) -> Equation:
+    """An equation on the same source line as `like`."""
+    _, found = primitive.abstract_eval(*(atom.aval for atom in inputs), **params)
+    return like.replace(primitive=primitive, invars=list(inputs), outvars=list(outputs), params=params, effects=found)
+
+
+def constants_as_arguments(closed: Jaxpr) -> Jaxpr:
+    return pe.convert_constvars_jaxpr(closed.jaxpr)
+
+
+def closure_converted(closed: Jaxpr, args: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr without its dead code, as a function of the constants and arguments that it needs, and those."""
+    jaxpr = constants_as_arguments(closed)
+    jaxpr, used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return jaxpr, [value for value, needed in zip([*closed.consts, *args], used, strict=True) if needed]
+
+
+def resolve_arguments(f: Callable[..., Any], numbers: Any, names: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """Completes `static_argnums` from `static_argnames`, or the reverse, as `jax.jit` does."""
+    signature = api_util.fun_signature(f) or inspect.Signature()
+    return api_util.infer_argnums_and_argnames(signature, numbers, names)
+
+
+def print_with(primitive: core.Primitive, legible: Callable[..., dict[str, Any]]) -> None:
+    """Prints the primitive's equations with `legible(**params)` for parameters."""
+
+    def rule(eqn: Equation, context: Any, settings: Any) -> Any:
+        params = legible(**eqn.params)
+        return core._pp_eqn(eqn.replace(params=params), context, settings, params=list(params))
+
+    core.pp_eqn_rules[primitive] = rule
+
+
+def prune_with(primitive: core.Primitive, prune: Callable[[list[bool], Equation], Any]) -> None:
+    pe.dce_rules[primitive] = lambda used, *rest: prune(used, rest[-1])
+
+
+def xla_metadata(eqn: Equation) -> dict[str, Any]:
+    return eqn.ctx.xla_metadata or {}
+
+
+def expand_high_level_with(primitive: core.Primitive, bind: Callable[[Any, Jaxpr, list[Any]], Sequence[Any]]) -> None:
+    """For a primitive whose operands and results are one value of its own, and then those of its `program`.
+
+    Before it compiles, JAX replaces high-level primitives, such as that of `jnp.searchsorted`, by ordinary ones. It
+    must reach those inside the program too. `bind(own, closed_program, args)` binds the primitive again.
+    """
+
+    def expand(own: Any, *args: Any, program: Jaxpr) -> list[Any]:
+        low = pe.lower_jaxpr2(ClosedJaxpr(program, ()))
+        parts = [part for var, arg in zip(program.invars, args, strict=True) for part in var.aval.lower_val(arg)]
+        own, *outputs = bind(own, low, parts)
+        return [own, *pe.raise_lo_outs([var.aval for var in program.outvars], outputs)]
+
+    primitive.to_lojax = expand  # type: ignore[method-assign, assignment]

@@ -1,0 +1,192 @@
+"""The pieces of JAX that the package replaces, each by one wrapper that acts only on jaxprs that communicate.
+
+`self_test.py` runs a program through each, because a patch that JAX has stopped calling would fail in silence.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, Final, NamedTuple
+
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow import loops, solves
+
+from tokenize_pass.jax_internals import versions
+from tokenize_pass.jax_internals.constructs import LinearSolve, Scan, While, view
+from tokenize_pass.jax_internals.effect import EFFECT
+from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
+
+Function = Callable[..., Any]
+
+
+class Hooks(NamedTuple):
+    """What the layers above do where JAX is patched."""
+
+    prepare_for_lowering: Callable[[Jaxpr], Jaxpr]
+    refuse_batched_predicate: Callable[[Sequence[Jaxpr]], None]
+    refuse_hoisting: Callable[[Scan], None]
+    warn_of_replay: Callable[[While], None]
+    refuse_checkpointed_while: Callable[[While], None]
+    adjust_solve_cotangents: Callable[[Sequence[Any], Sequence[Any], LinearSolve], Sequence[Any]]
+    explain_failed_transpose: Callable[[Jaxpr, Exception], None]
+
+
+# Each wrapper gets the hooks and JAX's own function, and then that function's arguments.
+
+
+def _lower_function(hooks: Hooks, lower: Function, ctx: Any, name: str, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
+    return lower(ctx, name, hooks.prepare_for_lowering(jaxpr) if EFFECT in jaxpr.effects else jaxpr, *args, **kwargs)
+
+
+def _keep_equation(hooks: Hooks, new_recipe: Function, trace: Any, *args: Any, **kwargs: Any) -> Any:
+    recipe = new_recipe(trace, *args, **kwargs)
+    if EFFECT in recipe.effects:
+        trace.effect_handles.append(pe.EffectHandle(list(recipe.in_tracers), recipe))
+    return recipe
+
+
+def _batch_cond(hooks: Hooks, batch: Function, axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+    if dims[0] is not None and "branches_platforms" not in params:
+        hooks.refuse_batched_predicate(params["branches"])
+    return batch(axis, args, dims, **params)
+
+
+def _split_scan(hooks: Hooks, split: Function, *args: Any, **params: Any) -> Any:
+    """Under `jax.checkpoint` the rule gets an equation in place of parameters."""
+    scan = view(loops.scan_p, params or args[-1].params)
+    if EFFECT in scan.body.effects:
+        hooks.refuse_hoisting(scan)
+    return split(*args, **params)
+
+
+def _linearize_while(hooks: Hooks, split: Function, trace: Any, *tracers: Any, **params: Any) -> Any:
+    loop = view(loops.while_p, params)
+    if EFFECT in loop.condition.effects | loop.body.effects and not all(tracer.is_known() for tracer in tracers):
+        hooks.warn_of_replay(loop)
+    return split(trace, *tracers, **params)
+
+
+def _checkpoint_while(
+    hooks: Hooks, split: Function, saveable: Any, unknown: Sequence[bool], instantiated: Any, eqn: Equation
+) -> Any:
+    """JAX would replay even a loop that has no tangent. One that needs what it received fails a bare assertion."""
+    if EFFECT not in eqn.effects:
+        return split(saveable, unknown, instantiated, eqn)
+    if not any(unknown):
+        return eqn, None, [False] * len(eqn.outvars), [False] * len(eqn.outvars), []
+    loop = view(loops.while_p, eqn.params)
+    try:
+        parts = split(saveable, unknown, instantiated, eqn)
+    except AssertionError:
+        hooks.refuse_checkpointed_while(loop)
+        raise
+    hooks.warn_of_replay(loop)
+    return parts
+
+
+def _transpose_solve(hooks: Hooks, transpose: Function, cotangents: Any, *operands: Any, **params: Any) -> Any:
+    solve = view(solves.linear_solve_p, params)
+    if EFFECT in solve.matvec.effects and solve.transpose_solve is not None:
+        cotangents = hooks.adjust_solve_cotangents(cotangents, operands, solve)
+    return transpose(cotangents, *operands, **params)
+
+
+def _round_residuals(hooks: Hooks, round_all: Function, jaxpr: Jaxpr, count: int) -> Jaxpr:
+    saved = [getattr(var.aval, "dtype", None) for var in jaxpr.outvars[len(jaxpr.outvars) - count :]]
+    skip = EFFECT in jaxpr.effects and any(getattr(dtype, "kind", None) == "c" for dtype in saved)
+    return jaxpr if skip else round_all(jaxpr, count)
+
+
+def _transpose_jit(hooks: Hooks, transpose: Function, *args: Any, jaxpr: Jaxpr, **params: Any) -> Any:
+    try:
+        return transpose(*args, jaxpr=jaxpr, **params)
+    except (AssertionError, NotImplementedError) as error:
+        if EFFECT in jaxpr.effects:
+            hooks.explain_failed_transpose(jaxpr, error)
+        raise
+
+
+class Patch(NamedTuple):
+    """The target is a function in a module of `jax._src`, or the entry for `primitive` in a table of rules there."""
+
+    name: str
+    target: str
+    primitive: str | None
+    wrapper: Function
+    required: bool  # otherwise its absence costs only a good message
+    reason: str
+
+
+_COND, _SCAN = "lax.control_flow.conditionals:cond_p", "lax.control_flow.loops:scan_p"
+_WHILE, _SOLVE = "lax.control_flow.loops:while_p", "lax.control_flow.solves:linear_solve_p"
+_SPLIT_RULES = "interpreters.partial_eval:custom_partial_eval_rules"
+_CHECKPOINT_RULES = "interpreters.partial_eval:partial_eval_jaxpr_custom_rules"
+_HOISTING = "to refuse moving an op out of a loop on one rank alone"
+
+# fmt: off
+PATCHES: Final = (
+    Patch("lowering of a function", "interpreters.mlir:lower_jaxpr_to_fun", None, _lower_function, True,
+          "to run the passes that come after all differentiation"),
+    Patch("staging of an equation", "interpreters.partial_eval:new_eqn_recipe", None, _keep_equation, True,
+          "to keep the backward messages of a cond or checkpoint whose outputs are unused"),
+    Patch("batching of cond", "interpreters.batching:fancy_primitive_batchers", _COND, _batch_cond, True,
+          "to refuse a batched predicate, whose branches would all run"),
+    Patch("linearization of scan", "interpreters.ad:primitive_linearizations", _SCAN, _split_scan, True, _HOISTING),
+    Patch("partial evaluation of scan", _SPLIT_RULES, _SCAN, _split_scan, True, _HOISTING),
+    Patch("scan under checkpoint", _CHECKPOINT_RULES, _SCAN, _split_scan, True, _HOISTING),
+    Patch("partial evaluation of while_loop", _SPLIT_RULES, _WHILE, _linearize_while, False,
+          "to warn that the loop's messages are sent again"),
+    Patch("while_loop under checkpoint", _CHECKPOINT_RULES, _WHILE, _checkpoint_while, True,
+          "to save the loop's results, and to refuse its tangents"),
+    Patch("transposition of custom_linear_solve", "interpreters.ad:primitive_transposes", _SOLVE, _transpose_solve,
+          True, "to keep vectors that are whole on every rank the same"),
+    Patch("rounding of a checkpoint's residuals", "ad_checkpoint:_insert_reduce_precision", None, _round_residuals,
+          False, "to allow complex messages, which JAX's rounding refuses"),
+    Patch("transposition of jit", "interpreters.ad:fancy_transposes", "pjit:jit_p", _transpose_jit, False,
+          "to name the op that makes a function nonlinear"),
+)
+# fmt: on
+
+skipped: set[str] = set()  # the names of the optional patches whose target is missing
+reached: set[str] = set()  # those that JAX has called
+
+
+def place_of(patch: Patch) -> tuple[MutableMapping[Any, Function], Any]:
+    """The table or namespace that holds the target, and its key there."""
+    if patch.primitive is not None:
+        return pkgutil.resolve_name(f"jax._src.{patch.target}"), pkgutil.resolve_name(f"jax._src.{patch.primitive}")
+    module, _, name = patch.target.partition(":")
+    return vars(pkgutil.resolve_name(f"jax._src.{module}")), name
+
+
+def original_of(function: Function) -> Function:
+    """JAX's own function. It may have been wrapped already, if the package is imported afresh."""
+    return getattr(function, "patched_by_tokenize_pass", function)
+
+
+def _wrapped(patch: Patch, hooks: Hooks, original: Function) -> Function:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        reached.add(patch.name)
+        return patch.wrapper(hooks, original, *args, **kwargs)
+
+    wrapper.patched_by_tokenize_pass = original  # type: ignore[attr-defined]
+    return wrapper
+
+
+def install(hooks: Hooks) -> None:
+    """Changes nothing if a required target is missing."""
+    found = []
+    for patch in PATCHES:
+        try:
+            table, key = place_of(patch)
+            found.append((patch, table, key, original_of(table[key])))
+        except (ImportError, AttributeError, KeyError) as error:
+            if patch.required:
+                what = f"jax._src.{patch.target} for its patch of the {patch.name} ({patch.reason})"
+                raise versions.missing_from_jax(what) from error
+            skipped.add(patch.name)
+    for patch, table, key, original in found:
+        table[key] = _wrapped(patch, hooks, original)

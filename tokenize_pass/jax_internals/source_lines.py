@@ -1,0 +1,43 @@
+"""Finds the line of the user's program that an op or an equation comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jax._src import source_info_util
+
+from tokenize_pass.ir.call import Site
+from tokenize_pass.jax_internals.jaxprs import Equation
+
+_NOWHERE = Site("<unknown>", 0)
+
+
+def hide_frames_in(directory: str | Path) -> None:
+    """Lines of the files below `directory` no longer count as the user's, in JAX's messages or in ours."""
+    source_info_util.register_exclusion(f"{directory}{os.sep}")
+
+
+def calling_site() -> Site:
+    """The innermost line on the stack that is neither ours nor JAX's."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not source_info_util.is_user_filename(frame.f_code.co_filename):
+        frame = frame.f_back
+    return _NOWHERE if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def equation_site(eqn: Equation) -> Site:
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    return _NOWHERE if frame is None else Site(frame.file_name, frame.start_line)
+
+
+@contextlib.contextmanager
+def standing_for(eqn: Equation) -> Iterator[None]:
+    """Gives what is traced inside the source line, name stack and context of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        yield

@@ -1,0 +1,133 @@
+"""Binds the primitives for one op on a pytree, one for each dtype: into the trace if there is one, or else eagerly."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from tokenize_pass.ir.call import Block, Call, Communicator, Reduction
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.jax_internals import effect, source_lines
+from tokenize_pass.ops import validation
+from tokenize_pass.primitives import contexts, envelopes, packing, reductions
+from tokenize_pass.primitives.communication import communicate
+from tokenize_pass.primitives.packing import Layout
+from tokenize_pass.runtime.dispatch import Dispatcher
+from tokenize_pass.runtime.eager import run_compiled
+
+_ON_BOOLEANS = {
+    Reduction.MAX: Reduction.LOR,
+    Reduction.MIN: Reduction.LAND,
+    Reduction.BOR: Reduction.LOR,
+    Reduction.BAND: Reduction.LAND,
+    Reduction.BXOR: Reduction.LXOR,
+}
+_origins = itertools.count(1)
+
+
+class Status(NamedTuple):
+    """The source and tag of the message that a receive matched, as int32 scalars."""
+
+    source: jax.Array
+    tag: jax.Array
+
+
+def describe(
+    kind: Kind, comm: Communicator, addresses: Mapping[str, Any], **details: Any
+) -> tuple[Call, jax.Array | None]:
+    """The call that is being traced, still without its arrays, and its envelope."""
+    checked = {field: validation.checked_address(field, value, comm) for field, value in addresses.items()}
+    fields, envelope = envelopes.of_tracers(checked)
+    return Call(kind, comm, source_lines.calling_site(), **contexts.current(), **fields, **details), envelope
+
+
+def anchors_of(like: Any) -> list[Any]:
+    """Until a pass puts a receive on a chain, its template says whether it is batched or differentiated."""
+    return [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.core.Tracer)]
+
+
+def block_of(message: Any) -> Block:
+    return Block(message.shape, message.dtype)
+
+
+def for_reduction(call: Call, message: Any) -> tuple[Call, Any]:
+    """The call and the message in the form that MPI defines for the dtype."""
+    if message.dtype == bool and call.reduction in _ON_BOOLEANS:
+        return call.replace(reduction=_ON_BOOLEANS[call.reduction]), message
+    if call.reduction in validation.LOGICAL and message.dtype != bool:
+        return call, (message != 0).astype(message.dtype)
+    return call, message
+
+
+def _collective(call: Call, envelope: Any, x: Any) -> Any:
+    if call.kind is Kind.BARRIER:
+        communicate(call, envelope=envelope)
+        return None
+    inner, outer = call.leading_rows
+    layout = packing.layout_of(x, "x")
+    validation.check_operand(call, layout, inner)
+    layout = layout.without_rows(len(inner))
+    results = []
+    for packed, result in zip(packing.pack(x, layout, inner), packing.message_blocks(layout, outer), strict=True):
+        one, message = for_reduction(call.replace(operand=block_of(packed), result=result), packed)
+        results.append(reductions.with_identity(one, communicate(one, (), message, envelope).data))
+    return packing.unpack(results, layout, outer)
+
+
+def _point_to_point(call: Call, envelope: Any, x: Any, like: Layout | None, anchors: Sequence[Any]) -> Any:
+    """Sends `x`, receives `like`, or both. The k-th message of one direction goes with the k-th of the other."""
+    outgoing = packing.pack(x, packing.layout_of(x, "x"))
+    incoming = [] if like is None else packing.message_blocks(like)
+    if call.status and not incoming:
+        raise ValueError("return_status=True needs a message, but `like` holds no arrays")
+    received, status = [], None
+    origin = next(_origins) if call.kind is Kind.SENDRECV else 0
+    remaining = call.replace(status=call.status or call.may_have_wildcard, origin=origin)
+    for message, result in itertools.zip_longest(outgoing, incoming):
+        if result is None:
+            one = remaining.replace(kind=Kind.SEND, operand=block_of(message), source=None, recvtag=None, status=False)
+        elif message is None:
+            one = remaining.replace(kind=Kind.RECV, result=result, dest=None, sendtag=None)
+        else:
+            one = remaining.replace(operand=block_of(message), result=result)
+        results = communicate(one, anchors, message, envelope)
+        if result is not None:
+            received.append(results.data)
+        if results.status is not None:
+            status = results.status
+            if len(incoming) > 1:
+                remaining, envelope = envelopes.follow_match(remaining, envelope, status)
+    if like is None:
+        return None
+    tree = packing.unpack(received, like)
+    return (tree, Status(*status)) if call.status and status is not None else tree
+
+
+def _bind(call: Call, envelope: Any, x: Any, like: Layout | None, anchors: Sequence[Any]) -> Any:
+    """`call` describes the op without its arrays."""
+    if call.is_point_to_point:
+        return _point_to_point(call, envelope, x, like, anchors)
+    return _collective(call, envelope, x)
+
+
+def _eager_op(description: tuple[Any, ...], like: Layout | None, envelope: Any, x: Any) -> Any:
+    kind, comm, *fields = description
+    return _bind(Call(kind, comm, **dict(fields)), envelope, x, like, ())
+
+
+_run_eager_op = Dispatcher(_eager_op, static_argnums=(0, 1))
+
+
+def run_op(
+    kind: Kind, comm: Communicator, x: Any, addresses: Mapping[str, Any], like: Any = None, **details: Any
+) -> Any:
+    """`details` are fields of the `Call`."""
+    layout = packing.layout_of(like, "like") if "source" in addresses else None
+    if not effect.is_outermost():
+        return _bind(*describe(kind, comm, addresses, **details), x, layout, anchors_of(like))
+    checked = {field: validation.checked_address(field, value, comm) for field, value in addresses.items()}
+    fields, envelope = envelopes.of_values(checked, source_lines.calling_site())
+    return run_compiled(_run_eager_op, (kind, comm, *fields.items(), *details.items()), layout, envelope, x)

@@ -1,0 +1,102 @@
+"""The nonblocking ops. They work inside `auto_order`, and a request ends in the function body that starts it.
+
+Data is copied to a buffer of the native layer at the start, or from one at the end, because XLA may move or reuse
+its own arrays in between. The transpose of a wait is a start, and that of a start is a wait.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from mpi4py import MPI
+
+from tokenize_pass.ir.call import Call, Phase
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.jax_internals import effect, source_lines
+from tokenize_pass.ops import bind, validation
+from tokenize_pass.ops.bind import Status, anchors_of, block_of, describe
+from tokenize_pass.ops.blocking import Comm, Index
+from tokenize_pass.ops.resolve import resolve
+from tokenize_pass.primitives import packing
+from tokenize_pass.primitives.communication import Results, communicate, outside_auto_order
+from tokenize_pass.primitives.packing import Layout
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    """Communication that has started. Pass it to `wait`, once."""
+
+    _call: Call
+    _envelope: Any
+    _layout: Layout | None  # of the result
+    _starts: list[tuple[Call, Results]] = dataclasses.field(default_factory=list)
+    _waited: bool = False
+
+    def __repr__(self) -> str:
+        return f"<request of {self._call.name} at {self._call.site}>"
+
+    def _post(self, call: Call, message: Any = None, anchors: Sequence[Any] = ()) -> None:
+        self._starts.append((call, communicate(call, anchors, message, self._envelope)))
+
+
+def _start(kind: Kind, comm: Comm, addresses: dict[str, Any], layout: Layout | None, **details: Any) -> Request:
+    call, envelope = describe(kind, resolve(comm), addresses, phase=Phase.START, unchained=True, **details)
+    if effect.is_outermost():
+        raise outside_auto_order(call)
+    return Request(call, envelope, layout)
+
+
+def isend(x: Any, dest: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
+    """Starts a `send`. The peer may use `recv` or `irecv`."""
+    request = _start(Kind.SEND, comm, {"dest": dest, "sendtag": tag}, None)
+    for message in packing.pack(x, packing.layout_of(x, "x")):
+        request._post(request._call.replace(operand=block_of(message)), message)
+    return request
+
+
+def irecv(like: Any, source: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
+    """Starts a `recv`. With a wildcard it cannot be differentiated."""
+    layout = packing.layout_of(like, "like")
+    request = _start(Kind.RECV, comm, {"source": source, "recvtag": tag}, layout)
+    blocks = packing.message_blocks(layout)
+    if len(blocks) > 1 and request._call.may_have_wildcard:
+        raise ValueError("irecv with a wildcard or a traced source or tag takes one dtype, so that it is one message")
+    for block in blocks:
+        request._post(request._call.replace(result=block, status=True), None, anchors_of(like))
+    return request
+
+
+def iallreduce(x: Any, op: MPI.Op = MPI.SUM, *, comm: Comm = None) -> Request:
+    """Starts an `allreduce`. All ranks must use `iallreduce` for it, and only SUM can be differentiated."""
+    layout = packing.layout_of(x, "x")
+    request = _start(Kind.ALLREDUCE, comm, {}, layout, reduction=validation.checked_reduction(op))
+    validation.check_operand(request._call, layout, ())
+    for message in packing.pack(x, layout):
+        block = block_of(message)
+        request._post(*bind.for_reduction(request._call.replace(operand=block, result=block), message))
+    return request
+
+
+def _finish(request: Any, return_status: bool) -> Any:
+    if not isinstance(request, Request):
+        raise TypeError(f"wait needs what isend, irecv or iallreduce returned, not {request!r}")
+    if request._waited:
+        raise ValueError(f"{request._call.name} at {request._call.site} has already been waited for")
+    if return_status and (request._call.kind is not Kind.RECV or not request._starts):
+        raise ValueError(f"return_status=True needs an irecv of at least one array, not {request!r}")
+    request._waited = True
+    site = source_lines.calling_site()
+    results = [
+        communicate(call.replace(phase=Phase.WAIT, site=site), [start.token], start.data, request._envelope)
+        for call, start in request._starts
+    ]
+    tree = None if request._layout is None else packing.unpack([result.data for result in results], request._layout)
+    return (tree, Status(*results[0].status)) if return_status else tree
+
+
+def wait(request: Any, *, return_status: bool = False) -> Any:
+    """Ends a request, and returns what the blocking op would. A pytree of requests gives a pytree of results."""
+    return jax.tree.map(lambda one: _finish(one, return_status), request)

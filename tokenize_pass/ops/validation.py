@@ -1,0 +1,100 @@
+"""Checks the arguments of the ops, before anything is sent."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from mpi4py import MPI
+
+from tokenize_pass.ir.call import Call, Communicator, Reduction, Rows
+from tokenize_pass.primitives.packing import Layout
+
+_REDUCTIONS = [(getattr(MPI, reduction.value), reduction) for reduction in Reduction]
+LOGICAL = frozenset({Reduction.LAND, Reduction.LOR, Reduction.LXOR})
+_BITWISE = frozenset({Reduction.BAND, Reduction.BOR, Reduction.BXOR})
+
+# The values other than a rank or a tag that each field may hold.
+_SPECIAL = {
+    "source": {MPI.ANY_SOURCE: "MPI.ANY_SOURCE", MPI.PROC_NULL: "MPI.PROC_NULL"},
+    "dest": {MPI.PROC_NULL: "MPI.PROC_NULL"},
+    "recvtag": {MPI.ANY_TAG: "MPI.ANY_TAG"},
+}
+
+
+def _integer(value: Any, name: str) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def checked_address(field: str, value: Any, comm: Communicator) -> Any:
+    """A peer, tag or root as an int. A traced one is returned as it is, and its value is checked when it runs."""
+    is_tag = field.endswith("tag")
+    name = "the tag" if is_tag else f"`{field}`"
+    if isinstance(value, jax.core.Tracer):
+        if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
+            raise TypeError(f"{name} must be an integer scalar, not {jax.typeof(value).str_short()}")
+        return value
+    value = _integer(value, name)
+    last, special = comm.max_tag if is_tag else comm.size - 1, _SPECIAL.get(field, {})
+    if not 0 <= value <= last and value not in special:
+        others = "".join(f", or {label}" for label in special.values())
+        raise ValueError(f"{name} is {value}, but on communicator {comm.name} it must be from 0 to {last}{others}")
+    return value
+
+
+def checked_reduction(op: Any) -> Reduction:
+    if isinstance(op, MPI.Op):
+        for known, reduction in _REDUCTIONS:
+            if op == known:
+                return reduction
+    error = ValueError if isinstance(op, MPI.Op) else TypeError
+    raise error(f"`op` must be one of mpi4py's {', '.join(f'MPI.{r.value}' for r in Reduction)}, not {op!r}")
+
+
+def checked_counts(counts: Iterable[Any], name: str, comm: Communicator) -> tuple[int, ...]:
+    try:
+        checked = tuple(_integer(count, name) for count in counts)
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be a sequence of integers that are known while tracing, not {counts!r}"
+        ) from None
+    if len(checked) != comm.size or min(checked) < 0:
+        raise ValueError(f"`{name}` must give each of the {comm.size} ranks a count of 0 or more, but is {checked}")
+    return checked
+
+
+def _can_reduce(reduction: Reduction, dtype: Any) -> bool:
+    if dtype == jax.dtypes.float0:
+        return True
+    if dtype == np.bool_:
+        return reduction not in (Reduction.SUM, Reduction.PROD)
+    if not jnp.issubdtype(dtype, jnp.number) or jax.dtypes.itemsize_bits(dtype) < 8:
+        return False
+    if jnp.issubdtype(dtype, jnp.integer):
+        return True
+    if reduction in LOGICAL | _BITWISE or np.dtype(dtype).itemsize == 1:
+        return False
+    return reduction in (Reduction.SUM, Reduction.PROD) or not jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def check_operand(call: Call, layout: Layout, rows: Rows) -> None:
+    for leaf in layout.leaves:
+        if leaf.shape[: len(rows)] != rows:
+            need = "one row for each rank" if call.counts is None else f"as the counts {call.counts} say"
+            raise ValueError(
+                f"{call.name} needs a leading axis of length {rows[0]}, {need}, but got shape {leaf.shape}"
+            )
+        if call.reduction is not None and not _can_reduce(call.reduction, leaf.dtype):
+            raise TypeError(
+                f"{call.name} cannot reduce {leaf.dtype} with MPI.{call.reduction.value}. Convert it to a dtype that "
+                "has this operation."
+            )

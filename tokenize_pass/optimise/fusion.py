@@ -1,0 +1,74 @@
+"""Fuses small independent collectives into buckets. This changes the messages, so it needs `spmd=True`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from tokenize_pass.ir.call import Block, Call, Phase
+from tokenize_pass.jax_internals.jaxprs import Equation
+from tokenize_pass.optimise.body import Body
+from tokenize_pass.optimise.inlining import inlined
+from tokenize_pass.optimise.merging import merge_runs
+from tokenize_pass.primitives import packing
+from tokenize_pass.primitives.communication import call_of, communicate
+
+# Copying a larger message into a bucket and out again costs more than a call's latency.
+_LARGEST_MEMBER = 64 << 10
+_LARGEST_BUCKET = 1 << 20
+
+
+def _can_fuse(eqn: Equation) -> bool:
+    call = call_of(eqn)
+    return (
+        call is not None
+        and call.spmd
+        and not call.is_point_to_point
+        and call.phase is Phase.WHOLE
+        and not (call.operand is None or call.counts is not None or call.has_envelope)
+    )
+
+
+def _as_one_message(call: Call, *arrays: Any) -> Any:
+    inner, outer = call.leading_rows
+    layout = packing.layout_of(arrays, "x").without_rows(len(inner))
+    (message,), (result,) = packing.pack(arrays, layout, inner), packing.message_blocks(layout, outer)
+    call = call.replace(operand=Block(message.shape, message.dtype), result=result)
+    return packing.unpack([communicate(call, (), message).data], layout, outer)
+
+
+def _bucket_equations(bucket: Sequence[Equation]) -> Iterable[Equation]:
+    if len(bucket) == 1:
+        return bucket
+    call: Call = bucket[0].params["call"].replace(fused=len(bucket))
+    inputs, outputs = [eqn.invars[0] for eqn in bucket], [eqn.outvars[1] for eqn in bucket]
+    body = jax.make_jaxpr(functools.partial(_as_one_message, call))(*(x.aval for x in inputs))
+    return inlined(bucket[0], body, inputs, outputs)
+
+
+def _merge(run: Sequence[Equation]) -> Iterator[Equation]:
+    buckets: list[list[Equation]] = []
+    filling: dict[object, tuple[list[Equation], int]] = {}
+    for eqn in run:
+        call = eqn.params["call"]
+        size = call.operand.nbytes
+        if size > _LARGEST_MEMBER:
+            buckets.append([eqn])
+            continue
+        sort = (call.kind, call.comm, call.root, call.reduction, call.reverse, call.operand.dtype)
+        bucket, held = filling.get(sort, ([], 0))
+        if not bucket or held + size > _LARGEST_BUCKET:
+            bucket, held = [], 0
+            buckets.append(bucket)
+        bucket.append(eqn)
+        filling[sort] = bucket, held + size
+    for bucket in buckets:
+        yield from _bucket_equations(bucket)
+
+
+def fused(eqns: Iterable[Equation], body: Body) -> Iterator[Equation]:
+    """No other effect ends a run: a line that prints on one rank alone must not change the messages."""
+    return merge_runs(eqns, is_member=_can_fuse, ends_run=lambda run, eqn: False, merge=_merge)

@@ -1,0 +1,1 @@
+"""Patterns of communication that are built from the public ops."""

@@ -1,0 +1,174 @@
+"""The communication primitives: their operands, types, printing, batching and lowering.
+
+They differ only in name, and share one parameter, a `Call`:
+
+    token, [data], [status] = mpi_NAME[call] *anchors, [data], [envelope]
+
+Anchors are never read. They say when the op is differentiated or batched. The pass gives each op one anchor,
+the token of the op before. Elsewhere the anchors are the arrays that the user passed as `like`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import batching, mlir
+from mpi4py import MPI
+
+from tokenize_pass.backend import custom_call
+from tokenize_pass.ir.call import ADDRESS_FIELDS, STATUS, TOKEN, TRACED, Block, Call, Phase
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.jax_internals import effect, jaxprs
+from tokenize_pass.jax_internals.effect import EFFECT
+from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
+from tokenize_pass.primitives import chain
+
+
+class Operands(NamedTuple):
+    anchors: Sequence[Any]
+    data: Any
+    envelope: Any
+
+
+class Results(NamedTuple):
+    token: Any
+    data: Any
+    status: Any
+
+    def flat(self) -> list[Any]:
+        return [value for value in self if value is not None]
+
+
+def split_operands(call: Call, operands: Sequence[Any]) -> Operands:
+    rest = list(operands)
+    envelope = rest.pop() if call.has_envelope else None
+    data = rest.pop() if call.takes is not None else None
+    return Operands(rest, data, envelope)
+
+
+def split_results(call: Call, results: Sequence[Any]) -> Results:
+    return Results(
+        results[0], results[1] if call.gives is not None else None, results[-1] if call.gives_status else None
+    )
+
+
+def joined_operands(call: Call, data: Any, envelope: Any) -> list[Any]:
+    return [data] * (call.takes is not None) + [envelope] * call.has_envelope
+
+
+def communicate(call: Call, anchors: Sequence[Any] = (), data: Any = None, envelope: Any = None) -> Results:
+    return split_results(call, PRIMITIVES[call.name].bind(*anchors, *joined_operands(call, data, envelope), call=call))
+
+
+def call_of(eqn: Equation) -> Call | None:
+    call = eqn.params.get("call")
+    return call if isinstance(call, Call) else None
+
+
+def calls_in(jaxpr: Jaxpr) -> Iterator[Call]:
+    """Every call that is written in `jaxpr`, at any depth."""
+    for eqn in jaxpr.eqns:
+        if EFFECT in eqn.effects:
+            if (call := call_of(eqn)) is not None:
+                yield call
+            for inner in jaxprs_in_params(eqn.params):
+                yield from calls_in(inner)
+
+
+def _types(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
+    blocks = Results(TOKEN, call.gives, STATUS if call.gives_status else None).flat()
+    return [jax.core.ShapedArray(*block) for block in blocks], {EFFECT}
+
+
+def legible(call: Call) -> dict[str, Any]:
+    """The settings of a call that differ from the defaults, as a reader would name them."""
+    shown: dict[str, Any] = {}
+    for field in ADDRESS_FIELDS:
+        value = getattr(call, field)
+        if value is not None:
+            is_tag = field.endswith("tag")
+            special = {MPI.ANY_TAG: "ANY_TAG"} if is_tag else {MPI.ANY_SOURCE: "ANY_SOURCE", MPI.PROC_NULL: "PROC_NULL"}
+            name = "tag" if is_tag and call.kind is not Kind.SENDRECV else field
+            shown[name] = "traced" if value is TRACED else special.get(value, value)
+    if call.reduction is not None:
+        shown["op"] = call.reduction.value
+    for field in ("counts", "recvcounts", "reverse", "replicated", "passive"):
+        if getattr(call, field):
+            shown[field] = getattr(call, field)
+    if call.fused > 1:
+        shown["fused"] = call.fused
+    if call.comm.name != "default":
+        shown["comm"] = call.comm.name
+    return shown
+
+
+def _widen(block: Block | None, axis: int, size: int) -> Block | None:
+    return None if block is None else Block((*block.shape[:axis], size, *block.shape[axis:]), block.dtype)
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> tuple[list[Any], list[Any]]:
+    """Sends the whole batch as one message, laid out in the same way on every rank."""
+    operands, mapped = split_operands(call, args), split_operands(call, dims)
+    if all(dim is None for dim in dims):
+        outputs = communicate(call, *operands).flat()
+        return outputs, [None] * len(outputs)
+    if mapped.envelope is not None:
+        raise NotImplementedError(
+            f"{call.name} at {call.site} has a peer, tag or root that varies under jax.vmap, but a batch travels as "
+            "one message. Give it a value that is not mapped, or loop with jax.lax.map."
+        )
+    inner, outer = call.rank_axes
+    batched = call.replace(operand=_widen(call.operand, inner, axis.size), result=_widen(call.result, outer, axis.size))
+    data = operands.data
+    if batched.takes != call.takes:
+        data = jax.numpy.moveaxis(batching.bdim_at_front(data, mapped.data, axis.size), 0, inner)
+    token, data, status = communicate(batched, operands.anchors, data, operands.envelope)
+    results = [(jax.lax.broadcast(token, (axis.size,)), 0), (data, outer if batched.gives != call.gives else None)]
+    results = [pair for pair in (*results, (status, None)) if pair[0] is not None]
+    return [value for value, _ in results], [dim for _, dim in results]
+
+
+def lower_calls(ctx: mlir.LoweringRuleContext, calls: Sequence[Call], operands: Sequence[Any]) -> list[Any]:
+    """One native call for `calls`, in the order of the effect's token."""
+    if effect.device_count(ctx) > 1:
+        raise NotImplementedError(
+            f"{calls[0].name} at {calls[0].site} is in a computation on several local devices, each of which would "
+            "send its messages. Give each rank one device."
+        )
+    xla_token, results = custom_call.emit(ctx.tokens_in.get(EFFECT), calls, operands)
+    effect.pass_xla_token_on(ctx, xla_token)
+    return results
+
+
+def outside_auto_order(call: Call) -> Exception:
+    return NotImplementedError(
+        f"{call.name} at {call.site} is outside auto_order, where nothing can check that each request is waited for "
+        "once. Decorate the function with auto_order."
+    )
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> list[Any]:
+    _, data, envelope = split_operands(call, args)
+    if call.unchained and call.phase is not Phase.WHOLE:
+        raise outside_auto_order(call)
+    if call.kind is Kind.REPLICATE:
+        effect.pass_xla_token_on(ctx, ctx.tokens_in.get(EFFECT))
+        return [chain.lower_token(), data]
+    return [chain.lower_token(), *lower_calls(ctx, [call], joined_operands(call, data, envelope))]
+
+
+def _define(name: str) -> Primitive:
+    primitive = Primitive(f"mpi_{name}")
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(_types)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    mlir.register_lowering(primitive, _lower)
+    jaxprs.print_with(primitive, legible)
+    return primitive
+
+
+_NONBLOCKING = (*(f"i{kind.value}" for kind in Kind if kind.spec.has_nonblocking_form), "wait")
+PRIMITIVES = {name: _define(name) for name in (*(kind.value for kind in Kind), *_NONBLOCKING)}

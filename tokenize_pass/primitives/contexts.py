@@ -1,0 +1,44 @@
+"""Contexts that mark the ops that are traced inside them.
+
+They are part of JAX's cache keys: a trace that was made outside one must not be reused inside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from tokenize_pass.jax_internals import jaxprs
+
+_passive = jax.make_user_context(default_value=False)
+_spmd = jax.make_user_context(default_value=False)
+
+
+@contextlib.contextmanager
+def passive() -> Iterator[None]:
+    """Ops that are traced inside this context move constants: they have no tangent or cotangent message.
+
+    Every rank that takes part in such an op must mark it.
+    """
+    # mpi4jax's equations do not record our context, but every equation records XLA's metadata.
+    with _passive(True), set_xla_metadata(passive="true") if "mpi4jax" in sys.modules else contextlib.nullcontext():
+        yield
+
+
+def traced_as_passive(eqn: Any) -> bool:
+    """For an equation of mpi4jax."""
+    return "passive" in jaxprs.xla_metadata(eqn)
+
+
+def same_on_all_ranks() -> Any:
+    return _spmd(True)
+
+
+def current() -> dict[str, Any]:
+    """As fields of a `Call`."""
+    return {"passive": _passive.value, "spmd": _spmd.value}

@@ -1,0 +1,131 @@
+"""Forward and reverse mode for the communication primitives.
+
+Both rules bind the same primitives again, so higher orders need nothing more. Each tangent op is anchored on
+the token of its primal op, and its transpose keeps that anchor. Whatever transforms the primal op later
+therefore transforms the other two as well, on every rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from tokenize_pass.ir.call import Block, Call, Phase, Reduction
+from tokenize_pass.ir.kinds import Flow, Kind
+from tokenize_pass.primitives import chain, envelopes, reductions
+from tokenize_pass.primitives.communication import PRIMITIVES, Results, communicate, split_operands, split_results
+
+_OTHER_PHASE = {Phase.WHOLE: Phase.WHOLE, Phase.START: Phase.WAIT, Phase.WAIT: Phase.START}
+
+
+def _is_inexact(block: Block | None) -> bool:
+    return block is not None and chain.is_inexact(block.dtype)
+
+
+def linear_part(call: Call) -> Call | None:
+    """The part of `call` that has a derivative, if any: a `sendrecv` may move floats in one direction only."""
+    if call.passive:
+        return None
+    sends, receives = _is_inexact(call.operand), _is_inexact(call.result)
+    if call.kind is Kind.SENDRECV and sends and not receives:
+        return call.replace(kind=Kind.SEND, result=None, source=None, recvtag=None, status=False)
+    if call.kind is Kind.SENDRECV and receives and not sends:
+        return call.replace(kind=Kind.RECV, operand=None, dest=None, sendtag=None)
+    return call if sends or receives or call.kind is Kind.BARRIER else None
+
+
+def transposed(call: Call) -> Call:
+    kind = Kind.REPLICATE if call.replicated and call.kind is Kind.ALLREDUCE else call.kind.spec.transpose
+    counts = (call.recvcounts, call.counts) if kind is Kind.ALLTOALLV else (call.counts, None)
+    return call.replace(
+        kind=kind,
+        operand=call.result,
+        result=call.operand,
+        reduction=Reduction.SUM if kind.spec.reduces else None,
+        counts=counts[0],
+        recvcounts=counts[1],
+        phase=_OTHER_PHASE[call.phase],
+        status=False,
+        reverse=kind.spec.flow is Flow.PREFIX and not call.reverse,
+        backward=not call.backward,
+        **{field: getattr(call, other) for field, other in envelopes.MIRRORED.items()},
+    )
+
+
+def _refuse_unchained(call: Call) -> None:
+    if call.unchained:
+        raise NotImplementedError(
+            f"{call.name} at {call.site} is being differentiated outside auto_order, where its partner cannot know "
+            "that a derivative is due. Decorate the function that is given to jax.grad: auto_order(grad(f)) comes "
+            "too late for f, and auto_order(grad(auto_order(f))) is right. If the message is a constant, put it "
+            "under `with tp.passive():` on both ranks."
+        )
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list[Any], list[Any]]:
+    given, dots = split_operands(call, primals), split_operands(call, tangents)
+    linear = linear_part(call) if chain.nonzero(tangents) else None
+    if linear is not None:
+        _refuse_unchained(call)
+        if call.phase is not Phase.WHOLE and (call.has_wildcard or call.reduction not in (None, Reduction.SUM)):
+            raise NotImplementedError(
+                f"the nonblocking {call.kind.value} at {call.site} has a wildcard or a reduction other than SUM, so "
+                f"its derivative cannot start before it ends. Use {call.kind.value}, or tp.passive()."
+            )
+    primal = communicate(call, *given)
+    zeros = split_results(call, [ad.Zero(jax.typeof(value).to_tangent_aval()) for value in primal.flat()])
+    if linear is None:
+        return primal.flat(), zeros._replace(token=chain.tangent_token(primal.token, dots.anchors)).flat()
+
+    # A nonblocking tangent starts before its primal has matched, and keeps the envelope that it started with.
+    matched = primal.status if call.phase is Phase.WHOLE else None
+    linear, envelope = envelopes.follow_match(linear.replace(derivative=True), given.envelope, matched)
+    anchors = chain.nonzero(dots.anchors)
+    dot = None if linear.takes is None else ad.instantiate_zeros(dots.data)
+    if call.reduction in (None, Reduction.SUM):
+        tangent = communicate(linear, [*anchors, primal.token], dot, envelope)
+    else:
+        token, tangent = reductions.tangent(call, given.data, primal, anchors, dot, envelope)
+        primal = primal._replace(token=token)
+    data = zeros.data if tangent.data is None else tangent.data
+    return primal.flat(), Results(tangent.token, data, zeros.status).flat()
+
+
+def _refuse_nonlinear(call: Call, envelope: Any) -> None:
+    if linear_part(call) != call:
+        cause = "moves a constant"
+    elif call.reduction not in (None, Reduction.SUM):
+        cause = "is not a sum"
+    elif call.has_wildcard or ad.is_undefined_primal(envelope):
+        cause = "learns its peer or tag only when it runs (name both, if you can)"
+    else:
+        return
+    raise NotImplementedError(
+        f"{call.name} at {call.site} {cause}, so the function cannot be transposed without running it. "
+        "Use jax.vjp in place of jax.linear_transpose."
+    )
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+    given, cotangent = split_operands(call, operands), split_results(call, cotangents)
+    _refuse_nonlinear(call, given.envelope)
+    _refuse_unchained(call)
+    envelope = given.envelope
+    if envelope is not None and call.is_point_to_point:
+        envelope = envelopes.mirrored(envelope)
+    anchors = [*chain.nonzero([cotangent.token]), *chain.known(given.anchors)]
+    data = None if call.gives is None else ad.instantiate_zeros(cotangent.data)
+    back = communicate(transposed(call), anchors, data, envelope)
+    results = chain.anchor_cotangents(back.token, given.anchors)
+    if call.takes is not None:
+        results.append(back.data if ad.is_undefined_primal(given.data) else None)
+    return results + [None] * call.has_envelope
+
+
+def register_rules() -> None:
+    for primitive in PRIMITIVES.values():
+        ad.primitive_jvps[primitive] = _jvp
+        ad.primitive_transposes[primitive] = _transpose

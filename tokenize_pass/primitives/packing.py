@@ -1,0 +1,131 @@
+"""Turns a pytree into one array for each dtype, and back.
+
+Only JAX operations are used, so packing is differentiated and batched like any other code. An array that is
+alone with its dtype travels as it is, without a copy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tokenize_pass.ir.call import Block, Rows
+
+
+class Leaf(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any  # may be that of a PRNG key
+
+
+class Layout(NamedTuple):
+    """A pytree's structure, shapes and dtypes. It is hashable."""
+
+    tree: Any
+    leaves: tuple[Leaf, ...]
+
+    def without_rows(self, count: int) -> Layout:
+        return self._replace(leaves=tuple(Leaf(leaf.shape[count:], leaf.dtype) for leaf in self.leaves))
+
+
+def _describe(value: Any, name: str) -> Leaf:
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return Leaf(value.shape, jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True))
+    try:
+        aval = jax.typeof(value)
+    except TypeError:
+        aval = None
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise TypeError(f"`{name}` must be a pytree of arrays, but holds {value!r} of type {type(value).__name__}")
+    return Leaf(aval.shape, aval.dtype)
+
+
+def layout_of(tree: Any, name: str) -> Layout:
+    leaves, structure = jax.tree.flatten(tree)
+    return Layout(structure, tuple(_describe(leaf, name) for leaf in leaves))
+
+
+def _is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def _wire_dtype(dtype: Any) -> np.dtype[Any]:
+    """XLA packs elements of less than a byte, and MPI cannot address them, so they are widened."""
+    if dtype == np.bool_ or jax.dtypes.itemsize_bits(dtype) >= 8:
+        return np.dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(jnp.bfloat16)
+    return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.signedinteger) else np.uint8)
+
+
+def _wire_block(leaf: Leaf) -> Block:
+    if _is_key(leaf.dtype):
+        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(*leaf))
+        return Block(data.shape, data.dtype)
+    return Block(leaf.shape, _wire_dtype(leaf.dtype))
+
+
+def _to_wire(value: Any, dtype: Any) -> Any:
+    if _is_key(dtype):
+        return jax.random.key_data(value)
+    return jnp.asarray(value) if _wire_dtype(dtype) == dtype else lax.convert_element_type(value, _wire_dtype(dtype))
+
+
+def _from_wire(value: Any, dtype: Any) -> Any:
+    if _is_key(dtype):
+        return jax.random.wrap_key_data(value, dtype=dtype)
+    return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
+
+
+def _groups(layout: Layout) -> list[dict[int, Block]]:
+    """For each message, its leaves by position. The tangents of integers hold no data, and stay behind."""
+    groups: dict[Any, dict[int, Block]] = {}
+    for position, leaf in enumerate(layout.leaves):
+        if leaf.dtype != jax.dtypes.float0:
+            block = _wire_block(leaf)
+            groups.setdefault(block.dtype, {})[position] = block
+    return list(groups.values())
+
+
+def message_blocks(layout: Layout, rows: Rows = ()) -> list[Block]:
+    """The messages of a pytree whose leaves are those of `layout` with `rows` in front."""
+    blocks = []
+    for group in _groups(layout):
+        first, *others = group.values()
+        shape = (sum(math.prod(block.shape) for block in group.values()),) if others else first.shape
+        blocks.append(Block((*rows, *shape), first.dtype))
+    return blocks
+
+
+def pack(tree: Any, layout: Layout, rows: Rows = ()) -> list[Any]:
+    leaves = jax.tree.leaves(tree)
+    messages = []
+    for group in _groups(layout):
+        parts = [_to_wire(leaves[position], layout.leaves[position].dtype) for position in group]
+        if len(parts) > 1:
+            flat = [part.reshape(*rows, math.prod(part.shape[len(rows) :])) for part in parts]
+            parts = [lax.concatenate([part for part in flat if part.shape[-1]] or flat[:1], len(rows))]
+        messages.append(parts[0])
+    return messages
+
+
+def unpack(messages: Sequence[Any], layout: Layout, rows: Rows = ()) -> Any:
+    found = {}
+    for message, group in zip(messages, _groups(layout), strict=True):
+        sizes = [math.prod(block.shape) for block in group.values()]
+        # XLA fails on an empty slice between two parts of a concatenation.
+        filled = [size for size in sizes if size]
+        parts = iter(lax.split(message, filled, len(rows)) if len(filled) > 1 else [message])
+        for size, (position, block) in zip(sizes, group.items(), strict=True):
+            part = next(parts) if size or len(sizes) == 1 else jnp.zeros(0, block.dtype)
+            found[position] = _from_wire(part.reshape((*rows, *block.shape)), layout.leaves[position].dtype)
+    leaves = [
+        found[position] if position in found else np.zeros((*rows, *leaf.shape), leaf.dtype)
+        for position, leaf in enumerate(layout.leaves)
+    ]
+    return jax.tree.unflatten(layout.tree, leaves)

@@ -1,0 +1,39 @@
+"""Runs an op that is outside any trace as a small compiled program of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from tokenize_pass.ir.call import ADDRESS_FIELDS, ENVELOPE_FIELDS, TRACED, Call, Site
+from tokenize_pass.jax_internals import effect
+from tokenize_pass.primitives import envelopes
+from tokenize_pass.primitives.communication import PRIMITIVES, communicate, split_operands
+from tokenize_pass.runtime.dispatch import Dispatcher
+
+
+def run_compiled(dispatcher: Dispatcher, *args: Any) -> Any:
+    if not effect.jit_is_disabled():
+        return dispatcher.run(args, {})
+    with jax.disable_jit(False):
+        return dispatcher.run(args, {})
+
+
+_run_primitive = Dispatcher(lambda call, *operands: communicate(call, (), *operands).flat(), static_argnums=(0,))
+
+
+def _evaluate(*operands: Any, call: Call) -> Any:
+    """A primitive is bound to plain arrays under `jax.grad` or `jax.vmap` without `jax.jit`."""
+    _, data, envelope = split_operands(call, operands)
+    given = {} if envelope is None else dict(zip(ENVELOPE_FIELDS, envelope.tolist(), strict=True))
+    addresses = {field: getattr(call, field) for field in ADDRESS_FIELDS if getattr(call, field) is not None}
+    addresses = {field: given[field] if value is TRACED else value for field, value in addresses.items()}
+    assert isinstance(call.site, Site)
+    fields, envelope = envelopes.of_values(addresses, call.site)
+    return run_compiled(_run_primitive, call.replace(**fields), data, envelope)
+
+
+def register_rules() -> None:
+    for primitive in PRIMITIVES.values():
+        primitive.def_impl(_evaluate)

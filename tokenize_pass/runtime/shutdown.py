@@ -1,0 +1,85 @@
+"""The end of the process: deliver what is pending, and after a failure end the whole job.
+
+A rank that merely exits would wait in `MPI_Finalize` for peers that are waiting for its messages.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+import traceback
+from types import TracebackType
+
+from jax.errors import JaxRuntimeError
+from mpi4py import MPI
+
+from tokenize_pass import settings
+from tokenize_pass.runtime.dispatch import flush
+
+_ABORT = "TOKENIZE_PASS_ABORT"
+# An abort can overtake the launcher's copying of this rank's last output.
+_SECONDS_FOR_OUTPUT = 0.3
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
+def _may_abort() -> bool:
+    if settings.switch(_ABORT) is False or _is_interactive():
+        return False
+    return MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it is None, broken or closed
+            stream.flush()
+
+
+def _abort(cause: str) -> None:
+    print(f"tokenize_pass: rank {MPI.COMM_WORLD.rank} ends the job after {cause}.", file=sys.stderr)
+    _flush_output()
+    time.sleep(_SECONDS_FOR_OUTPUT)
+    MPI.COMM_WORLD.Abort(1)
+    os._exit(1)  # MPICH's abort returns before the launcher acts
+
+
+def _died_of_exception() -> bool:
+    """Python records an uncaught exception whichever hook reports it. Test runners record caught ones too."""
+    trace = getattr(sys, "last_traceback", None)
+    return trace is not None and trace.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+
+
+def _at_exit() -> None:
+    if _died_of_exception() and _may_abort():
+        _abort("an uncaught exception")
+    try:
+        flush()
+    except JaxRuntimeError:
+        traceback.print_exc()
+        if _may_abort():
+            _abort("communication that failed")
+        if not _is_interactive():
+            # Python ignores errors at exit, and the status would say that all went well.
+            _flush_output()
+            os._exit(1)
+
+
+def install() -> None:
+    settings.switch(_ABORT)  # a misspelt value is refused now, and not while the job fails
+    earlier_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            earlier_hook(kind, error, trace)
+        finally:
+            # A hook that was installed later and calls this one has not finished, so the exit handler aborts.
+            if sys.excepthook is hook and _may_abort():
+                _abort("an uncaught exception")
+
+    sys.excepthook = hook
+    atexit.register(_at_exit)

@@ -1,0 +1,146 @@
+"""Small programs that show whether this installation works: on all ranks together, and through each patch of JAX."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from mpi4py import MPI
+
+from tokenize_pass.analysis.schedule.reader import schedule
+from tokenize_pass.backend.library import TARGET
+from tokenize_pass.decorator import auto_order
+from tokenize_pass.jax_internals import patches
+from tokenize_pass.ops.blocking import allgather, allreduce, recv, send, sendrecv
+from tokenize_pass.ops.resolve import as_rank
+
+
+def failed_ops() -> list[str]:
+    """The checks of real messages that fail on this rank. Collective."""
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    left, right = (rank - 1) % size, (rank + 1) % size
+
+    @auto_order
+    def weighted_shift(x: jax.Array) -> Any:
+        return (rank + 1) * sendrecv(x, x, left, right)
+
+    value, gradient = jax.value_and_grad(weighted_shift)(jnp.float32(rank))
+    checks: dict[str, tuple[Any, Any]] = {
+        "allreduce": (allreduce(jnp.int32(rank)), sum(range(size))),
+        "allgather": (allgather(jnp.int32(rank)), np.arange(size)),
+        "sendrecv": (value, (rank + 1) * left),
+        "gradient": (gradient, right + 1),
+    }
+    return [name for name, (result, expected) in checks.items() if not np.array_equal(result, expected)]
+
+
+# The programs below are only traced or lowered. Each gives True if its patch has done its work.
+
+
+def _is_refused(words: str, f: Callable[..., Any], x: Any = 1.0) -> bool:
+    try:
+        jax.make_jaxpr(f)(x)
+    except NotImplementedError as error:
+        return words in str(error)
+    return False
+
+
+def _backward_steps(f: Callable[..., Any]) -> int:
+    return sum(step.backward for step in schedule(jax.grad(f), 1.0).steps())
+
+
+def _posts_dtypes_together() -> bool:
+    lowered = jax.jit(lambda x: sendrecv((x, 1), (x, 1), 0, 0)).lower(1.0)
+    return lowered.as_text().count(f"@{TARGET}") == 1
+
+
+def _keeps_unused_branch() -> bool:
+    @auto_order
+    def stage(x: Any, sending: Any) -> None:
+        jax.checkpoint(lambda x: lax.cond(sending, lambda: send(x, 0), lambda: None))(x)
+
+    return _backward_steps(lambda x: (stage(x, True), 0.0)[1]) == 1
+
+
+def _refuses_batched_predicate() -> bool:
+    return _is_refused("predicate", jax.vmap(lambda x: lax.cond(x > 0, lambda: allreduce(x), lambda: x)), np.ones(2))
+
+
+def _refuses_hoisting(transform: Callable[[Callable[..., Any]], Callable[..., Any]]) -> bool:
+    def loop(x: Any) -> Any:
+        return lax.scan(lambda u, _: (u * recv(0, 0), None), x, length=2)[0]
+
+    return _is_refused("every round", transform(loop))
+
+
+def _linearized_tangent(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A custom_jvp rule is split by partial evaluation, where JAX otherwise has rules for linearization."""
+    wrapped = jax.custom_jvp(f)
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(f, primals, tangents))
+    return jax.grad(wrapped)
+
+
+def _doubling() -> Callable[[Any], Any]:
+    """A new function each time, which JAX has not cached."""
+    return lambda x: lax.while_loop(lambda u: u < 9, lambda u: 2 * allreduce(u), x)
+
+
+def _warns_of_replay() -> bool:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        jax.make_jaxpr(lambda x: jax.linearize(auto_order(_doubling()), x)[1](x))(1.0)
+    return any("again" in str(warning.message) for warning in caught)
+
+
+def _refuses_checkpointed_while() -> bool:
+    return _is_refused("while_loop", jax.grad(auto_order(jax.checkpoint(_doubling()))))
+
+
+def _examines_transposed_solve() -> bool:
+    @auto_order
+    def solve(b: Any) -> Any:
+        return jax.scipy.sparse.linalg.cg(lambda v: b * allreduce(v), b)[0].sum()
+
+    with as_rank(0, 2):
+        return _is_refused("dot products", jax.grad(solve), np.ones(2))
+
+
+def _saves_complex_message() -> bool:
+    return _backward_steps(auto_order(jax.checkpoint(lambda x: jnp.abs(jnp.sin(allreduce(x * 1j)))))) == 1
+
+
+def _names_nonlinear_op() -> bool:
+    return _is_refused("jax.vjp", lambda x: jax.linear_transpose(auto_order(lambda v: v * allreduce(2)), x)(x))
+
+
+PROGRAMS: Final[dict[str, Callable[[], bool]]] = {
+    "lowering of a function": _posts_dtypes_together,
+    "staging of an equation": _keeps_unused_branch,
+    "batching of cond": _refuses_batched_predicate,
+    "linearization of scan": lambda: _refuses_hoisting(jax.grad),
+    "partial evaluation of scan": lambda: _refuses_hoisting(_linearized_tangent),
+    "scan under checkpoint": lambda: _refuses_hoisting(lambda f: jax.grad(jax.checkpoint(f))),
+    "partial evaluation of while_loop": _warns_of_replay,
+    "while_loop under checkpoint": _refuses_checkpointed_while,
+    "transposition of custom_linear_solve": _examines_transposed_solve,
+    "rounding of a checkpoint's residuals": _saves_complex_message,
+    "transposition of jit": _names_nonlinear_op,
+}
+
+
+def patch_works(name: str) -> bool:
+    patches.reached.discard(name)
+    try:
+        return PROGRAMS[name]() and name in patches.reached
+    except (AssertionError, NotImplementedError, TypeError, ValueError):  # how JAX fails without a patch
+        return False
+
+
+def failed_patches() -> list[str]:
+    return [
+        patch.name for patch in patches.PATCHES if patch.name not in patches.skipped and not patch_works(patch.name)
+    ]

@@ -1,0 +1,52 @@
+"""Everything that importing the package does, in order. Other modules only define their own primitives."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tokenize_pass import settings
+from tokenize_pass.analysis import comm_identity
+from tokenize_pass.backend import communicators, library
+from tokenize_pass.compat import _takeover
+from tokenize_pass.jax_internals import effect, patches, source_lines, versions
+from tokenize_pass.optimise.pipeline import optimise
+from tokenize_pass.primitives import derivatives
+from tokenize_pass.rewrite import guards, interpreter
+from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve
+from tokenize_pass.runtime import dispatch, eager, shutdown
+
+HOOKS = patches.Hooks(
+    prepare_for_lowering=lambda jaxpr: optimise(_takeover.refuse_two_orders(jaxpr)),
+    refuse_batched_predicate=guards.refuse_batched_predicate,
+    refuse_hoisting=guards.refuse_hoisting,
+    warn_of_replay=guards.warn_of_replay,
+    refuse_checkpointed_while=guards.refuse_checkpointed_while,
+    adjust_solve_cotangents=linear_solve.averaged,
+    explain_failed_transpose=guards.explain_failed_transpose,
+)
+
+
+def install() -> None:
+    # What can fail because of JAX comes first, before this rank has made the others wait for it.
+    versions.warn_if_untested()
+    patches.install(HOOKS)
+    library.register_handlers()
+
+    # An op's line is the user's, and never one of ours.
+    source_lines.hide_frames_in(Path(__file__).parent)
+    # JAX must know that the effect is ordered, and may stand in loops and custom rules.
+    effect.register_effect()
+    # These rules need layers above the module that defines the primitives.
+    derivatives.register_rules()
+    eager.register_rules()
+    for rules in (communication, control_flow, custom_derivatives, linear_solve, _takeover):
+        interpreter.RULES.update(rules.RULES)
+
+    library.set_logging(bool(settings.switch("TOKENIZE_PASS_DEBUG")))
+    # The only step that communicates: all ranks duplicate COMM_WORLD.
+    communicators.make_default()
+    # From here on, `check` can tell the user's duplicates of COMM_WORLD apart.
+    comm_identity.count_copies_of_world()
+    # Calls that JAX has dispatched must end before their communicator is freed, and before the process ends.
+    communicators.before_release.append(dispatch.wait_quietly)
+    shutdown.install()
