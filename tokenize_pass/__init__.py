@@ -8,11 +8,12 @@ from importlib import metadata as _metadata
 from tokenize_pass import startup
 from tokenize_pass.analysis.checker.check import check, check_ranks
 from tokenize_pass.analysis.gradcheck.compare import check_grads
-from tokenize_pass.analysis.report import Report, ScheduleError, ScheduleWarning
+from tokenize_pass.analysis.report import Report, ScheduleError
 from tokenize_pass.analysis.schedule.reader import schedule
 from tokenize_pass.analysis.schedule.steps import Schedule
 from tokenize_pass.backend.library import has_cuda_support
 from tokenize_pass.decorator import Ordered, auto_order
+from tokenize_pass.ir.warning import ScheduleWarning
 from tokenize_pass.ops.bind import Status
 from tokenize_pass.ops.blocking import (
     allgather,

@@ -59,6 +59,10 @@ def _posts_dtypes_together() -> bool:
     return lowered.as_text().count(f"@{TARGET}") == 1
 
 
+def _differentiates_constant(transform: Callable[[Callable[..., Any]], Callable[..., Any]]) -> bool:
+    return any(step.derivative for step in schedule(auto_order(transform(lambda x: x * allreduce(1.0))), 1.0).steps())
+
+
 def _keeps_unused_branch() -> bool:
     @auto_order
     def stage(x: Any, sending: Any) -> None:
@@ -119,6 +123,8 @@ def _names_nonlinear_op() -> bool:
 
 PROGRAMS: Final[dict[str, Callable[[], bool]]] = {
     "lowering of a function": _posts_dtypes_together,
+    "jax.jvp": lambda: _differentiates_constant(lambda f: lambda x: jax.jvp(f, (x,), (x,))),
+    "jax.vjp and jax.linearize": lambda: _differentiates_constant(jax.grad),
     "staging of an equation": _keeps_unused_branch,
     "batching of cond": _refuses_batched_predicate,
     "linearization of scan": lambda: _refuses_hoisting(jax.grad),

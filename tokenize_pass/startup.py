@@ -9,10 +9,10 @@ from tokenize_pass.analysis import comm_identity
 from tokenize_pass.backend import communicators, library
 from tokenize_pass.compat import _takeover
 from tokenize_pass.jax_internals import effect, patches, source_lines, versions
-from tokenize_pass.optimise.pipeline import optimise
+from tokenize_pass.optimise.pipeline import chosen_passes, optimise
 from tokenize_pass.primitives import derivatives
-from tokenize_pass.rewrite import guards, interpreter
-from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve
+from tokenize_pass.rewrite import guards, inner_derivatives, interpreter, mark_review, solve_cotangents
+from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve, side_effects
 from tokenize_pass.runtime import dispatch, eager, shutdown
 
 HOOKS = patches.Hooks(
@@ -21,8 +21,10 @@ HOOKS = patches.Hooks(
     refuse_hoisting=guards.refuse_hoisting,
     warn_of_replay=guards.warn_of_replay,
     refuse_checkpointed_while=guards.refuse_checkpointed_while,
-    adjust_solve_cotangents=linear_solve.averaged,
+    adjust_solve_cotangents=solve_cotangents.averaged,
     explain_failed_transpose=guards.explain_failed_transpose,
+    order_differentiated=inner_derivatives.order_differentiated,
+    review_marks=mark_review.review_marks,
 )
 
 
@@ -39,9 +41,11 @@ def install() -> None:
     # These rules need layers above the module that defines the primitives.
     derivatives.register_rules()
     eager.register_rules()
-    for rules in (communication, control_flow, custom_derivatives, linear_solve, _takeover):
+    for rules in (communication, control_flow, custom_derivatives, linear_solve, side_effects, _takeover):
         interpreter.RULES.update(rules.RULES)
 
+    # A misspelt setting is refused now.
+    chosen_passes()
     library.set_logging(bool(settings.switch("TOKENIZE_PASS_DEBUG")))
     # The only step that communicates: all ranks duplicate COMM_WORLD.
     communicators.make_default()

@@ -70,7 +70,3 @@ class ScheduleError(Exception):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
-
-
-class ScheduleWarning(UserWarning):
-    """The program works only while MPI buffers its sends, or its result depends on timing."""

@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from tokenize_pass.compat import _convention
 from tokenize_pass.ir.call import Site
 from tokenize_pass.jax_internals import jaxprs, source_lines
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
@@ -33,8 +35,9 @@ _SUFFIX = "_mpi"
 
 @functools.cache
 def _hide_frames_of_mpi4jax() -> None:
-    for directory in sys.modules["mpi4jax"].__path__:
-        source_lines.hide_frames_in(directory)
+    """By way of a subpackage, since `install` may have given the package's name to a stand-in."""
+    for directory in sys.modules["mpi4jax._src"].__path__:
+        source_lines.hide_frames_in(Path(directory).parent)
 
 
 def _site(eqn: Equation) -> Site:
@@ -64,7 +67,8 @@ def _call_stand_in(eqn: Equation, *inputs: Any) -> Any:
     # It marks the tangent of a sendrecv, which mpi4jax refuses to run, and which is a sendrecv like any other.
     arguments.pop("_must_transpose", None)
     if arguments.pop("transpose", False):
-        return blocking.replicate(*inputs, comm=arguments["comm"])
+        transpose = blocking.replicate if _convention.counts_once else blocking.allreduce
+        return transpose(*inputs, comm=arguments["comm"])
     return getattr(mpi4jax, eqn.primitive.name.removesuffix(_SUFFIX))(*inputs, **arguments)
 
 

@@ -18,6 +18,7 @@ from mpi4py import MPI
 from tokenize_pass import settings
 from tokenize_pass.backend import cuda, library
 from tokenize_pass.backend.library import has_cuda_support
+from tokenize_pass.compat import _convention
 from tokenize_pass.ops import blocking
 from tokenize_pass.ops.blocking import Comm
 from tokenize_pass.ops.resolve import resolve
@@ -130,8 +131,8 @@ def sendrecv(
 
 @_without_token
 def allreduce(x: Any, op: MPI.Op, *, comm: Comm = None) -> Any:
-    """The reduction of all ranks' `x`. Its transpose is the identity, whose transpose is an allreduce again."""
-    return blocking.allreduce(x, op, replicated=True, comm=comm)
+    """The reduction of all ranks' `x`. Its transpose is the identity, unless `install` has made it exact."""
+    return blocking.allreduce(x, op, replicated=_convention.counts_once, comm=comm)
 
 
 @_without_token

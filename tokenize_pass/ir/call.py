@@ -115,7 +115,9 @@ class Call:
     reverse: bool = False  # a scan from the last rank down
     replicated: bool = False  # an allreduce whose result counts once
     passive: bool = False  # has no tangent message
-    unchained: bool = False  # a send, receive or nonblocking op that no pass has put on a chain
+    needs_chain: bool = False  # a send, receive or nonblocking op that no pass has put on a chain
+    chained: bool = False  # a pass has put it on a chain, so all ranks transform it alike
+    differentiated: bool = False  # JAX has made a tangent op for it
     derivative: bool = False  # travels under its own tags, where no wildcard can take it
     backward: bool = False  # transposed an odd number of times
     spmd: bool = False  # all ranks run the code around it, so it may be fused
@@ -135,6 +137,11 @@ class Call:
     @property
     def is_point_to_point(self) -> bool:
         return self.kind.spec.flow is Flow.POINT_TO_POINT
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether this rank is sure to have no derivative message for it. On a chain, a custom rule may send one."""
+        return not self.differentiated and (self.passive or not self.chained)
 
     @property
     def rank_axes(self) -> tuple[int, int]:

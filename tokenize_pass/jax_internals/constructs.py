@@ -10,7 +10,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jax._src import ad_checkpoint, core, custom_derivatives, hijax, pjit
+from jax._src import ad_checkpoint, callback, core, custom_derivatives, ffi, hijax, pjit
+from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import conditionals, loops, solves
 
@@ -166,6 +167,7 @@ _VIEWS: dict[core.Primitive, Callable[[Params], Construct]] = {
     ad_checkpoint.remat_p: lambda params: Checkpoint(params["jaxpr"], "jaxpr"),
     core.closed_call_p: _call,
     _eval_jaxpr_primitive(): _call,
+    custom_derivatives.remat_opt_p: lambda params: Inline(params["fwd_jaxpr"], "fwd_jaxpr"),
     conditionals.cond_p: lambda params: Branches(params["branches"]),
     loops.scan_p: _scan,
     loops.while_p: lambda p: While(p["cond_jaxpr"], p["body_jaxpr"], p["cond_nconsts"], p["body_nconsts"]),
@@ -182,5 +184,16 @@ def view(primitive: core.Primitive, params: Params) -> Any:
 
 
 def construct_of(eqn: Equation) -> Construct | None:
-    make = _VIEWS.get(eqn.primitive)
+    # In the linear part of a vjp, newer JAX wraps each construct's primitive in another.
+    make = _VIEWS.get(getattr(eqn.primitive, "prim", eqn.primitive))
     return None if make is None else make(eqn.params)
+
+
+def is_callback(eqn: Equation) -> bool:
+    """Whether it calls code that JAX cannot differentiate."""
+    return eqn.primitive in (callback.io_callback_p, callback.pure_callback_p, ffi.ffi_call_p)
+
+
+def is_custom_pullback(eqn: Equation) -> bool:
+    """Whether it stands for the bwd rule of a custom_vjp, in a linear jaxpr."""
+    return eqn.primitive is ad.custom_lin_p

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, linear_util
 from jax._src.interpreters import ad
 from jax.custom_derivatives import SymbolicZero
 
 from tokenize_pass.jax_internals.jaxprs import Equation
+
+# Raised for a rule that closes over a value which is being differentiated.
+ClosureError = ad.CustomVJPException
 
 
 def run_custom_jvp(eqn: Equation, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -54,6 +57,18 @@ def forget_custom_fwd(eqn: Equation) -> None:
             captured = inspect.getclosurevars(function).nonlocals
             captured.get("cells", {}).clear()
             pending += [captured[name] for name in ("fn", "fwd", "fwd_jaxpr_thunk") if name in captured]
+
+
+@linear_util.transformation2
+def _inside(rule: Callable[..., Any], context: Callable[[], Any], *args: Any) -> Any:
+    with context():
+        return rule(*args)
+
+
+def trace_rules_inside(eqn: Equation, context: Callable[[], Any]) -> None:
+    """From now on, JAX runs the rules of this equation inside `context()`."""
+    for name in {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"} & eqn.params.keys():
+        eqn.params[name] = _inside(eqn.params[name], context)
 
 
 @contextlib.contextmanager

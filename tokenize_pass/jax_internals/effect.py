@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, dispatch, effects
+from jax._src import callback, config, core, debugging, dispatch, effects, ffi
 from jax._src.interpreters import mlir
 
 from tokenize_pass.jax_internals.jaxprs import Jaxpr
@@ -31,6 +31,20 @@ def register_effect() -> None:
         effects.partial_eval_kept_effects,
     ):
         allowed.add_type(Communication)
+
+
+def has_side_effect(found: Iterable[Any]) -> bool:
+    """Whether these effects include that of an `io_callback` or of an `ffi_call(has_side_effect=True)`."""
+    return any(isinstance(one, callback.IOEffect | callback.OrderedIOEffect | ffi.FfiEffect) for one in found)
+
+
+def has_ordered_print(found: Iterable[Any]) -> bool:
+    return any(isinstance(one, debugging.OrderedDebugEffect) for one in found)
+
+
+def evaluates_while_tracing() -> bool:
+    """As under `jax.ensure_compile_time_eval`."""
+    return bool(config.eager_constant_folding.value)
 
 
 def is_outermost() -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax._src import ad_util, api_util, core
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, Literal, Var
@@ -106,3 +108,37 @@ def expand_high_level_with(primitive: core.Primitive, bind: Callable[[Any, Jaxpr
         return [own, *pe.raise_lo_outs([var.aval for var in program.outvars], outputs)]
 
     primitive.to_lojax = expand  # type: ignore[method-assign, assignment]
+
+
+def equations_in(jaxpr: Jaxpr) -> Iterator[Equation]:
+    """Every equation, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations_in(inner)
+
+
+def is_traced_in(value: Any, jaxpr: Jaxpr) -> bool:
+    """Whether `value` is a tracer for one of the results of the equations of `jaxpr`."""
+    return isinstance(value, pe.DynamicJaxprTracer) and any(
+        var is value.val for eqn in jaxpr.eqns for var in eqn.outvars
+    )
+
+
+def expansion_of(eqn: Equation) -> Jaxpr | None:
+    """What a primitive of another library computes, if it runs Python functions and may hide their effects.
+
+    Those are Equinox's filtered primitives, such as lineax's `linear_solve`, and users' high-level ones.
+    """
+    if {"treedef", "static", "flatten"} <= eqn.params.keys():
+        expand = eqn.primitive.impl
+    elif "_prim" in eqn.params and not type(eqn.params["_prim"]).__module__.startswith("jax."):
+        expand = eqn.primitive.to_lojax
+    else:
+        return None
+    return jax.make_jaxpr(functools.partial(expand, **eqn.params))(*(atom.aval for atom in eqn.invars))
+
+
+def is_array(value: Any) -> bool:
+    """Whether JAX takes it for an array, as it does a Python number."""
+    return bool(core.valid_jaxtype(value))

@@ -1,4 +1,5 @@
-"""The pieces of JAX that the package replaces, each by one wrapper that acts only on jaxprs that communicate.
+"""The pieces of JAX that the package replaces, each by one wrapper that acts only under `auto_order` or on jaxprs
+that communicate.
 
 `self_test.py` runs a program through each, because a patch that JAX has stopped calling would fail in silence.
 """
@@ -31,6 +32,8 @@ class Hooks(NamedTuple):
     refuse_checkpointed_while: Callable[[While], None]
     adjust_solve_cotangents: Callable[[Sequence[Any], Sequence[Any], LinearSolve], Sequence[Any]]
     explain_failed_transpose: Callable[[Jaxpr, Exception], None]
+    order_differentiated: Callable[[Function, bool, bool], Function]  # the function, has_aux, in reverse mode
+    review_marks: Callable[[Jaxpr], None]
 
 
 # Each wrapper gets the hooks and JAX's own function, and then that function's arguments.
@@ -38,6 +41,18 @@ class Hooks(NamedTuple):
 
 def _lower_function(hooks: Hooks, lower: Function, ctx: Any, name: str, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
     return lower(ctx, name, hooks.prepare_for_lowering(jaxpr) if EFFECT in jaxpr.effects else jaxpr, *args, **kwargs)
+
+
+def _jvp(hooks: Hooks, jvp: Function, f: Function, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
+    return jvp(hooks.order_differentiated(f, has_aux, False), primals, tangents, has_aux=has_aux)
+
+
+def _linearize(hooks: Hooks, linearize: Function, f: Function, primals: Any, **options: Any) -> Any:
+    reverse = options.get("is_vjp", False)
+    results = linearize(hooks.order_differentiated(f, options.get("has_aux", False), reverse), primals, **options)
+    if reverse and EFFECT in (linear := results[2]).effects:
+        hooks.review_marks(linear)
+    return results
 
 
 def _keep_equation(hooks: Hooks, new_recipe: Function, trace: Any, *args: Any, **kwargs: Any) -> Any:
@@ -129,6 +144,9 @@ _HOISTING = "to refuse moving an op out of a loop on one rank alone"
 PATCHES: Final = (
     Patch("lowering of a function", "interpreters.mlir:lower_jaxpr_to_fun", None, _lower_function, True,
           "to run the passes that come after all differentiation"),
+    Patch("jax.jvp", "api:_jvp", None, _jvp, True, "to order a function that is differentiated inside auto_order"),
+    Patch("jax.vjp and jax.linearize", "interpreters.ad:linearize", None, _linearize, True,
+          "to order a function that is differentiated inside auto_order, and to look for wrong marks"),
     Patch("staging of an equation", "interpreters.partial_eval:new_eqn_recipe", None, _keep_equation, True,
           "to keep the backward messages of a cond or checkpoint whose outputs are unused"),
     Patch("batching of cond", "interpreters.batching:fancy_primitive_batchers", _COND, _batch_cond, True,

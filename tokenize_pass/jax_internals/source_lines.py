@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,3 +42,9 @@ def standing_for(eqn: Equation) -> Iterator[None]:
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
         yield
+
+
+def passed_user_code(error: BaseException) -> bool:
+    """Whether it came from below a line that is neither ours nor JAX's."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(source_info_util.is_user_filename(frame.f_code.co_filename) for frame, _ in frames)

@@ -24,7 +24,7 @@ Index = int | jax.Array
 
 def send(x: Any, dest: Index, *, tag: Index = 0, comm: Comm = None) -> None:
     """Sends `x` to rank `dest`. Its transpose is `recv`."""
-    run_op(Kind.SEND, resolve(comm), x, {"dest": dest, "sendtag": tag}, unchained=True)
+    run_op(Kind.SEND, resolve(comm), x, {"dest": dest, "sendtag": tag}, needs_chain=True)
 
 
 def recv(like: Any, source: Index, *, tag: Index = 0, return_status: bool = False, comm: Comm = None) -> Any:
@@ -33,7 +33,7 @@ def recv(like: Any, source: Index, *, tag: Index = 0, return_status: bool = Fals
     With `return_status=True` the result is `(message, Status(source, tag))`.
     """
     addresses = {"source": source, "recvtag": tag}
-    return run_op(Kind.RECV, resolve(comm), None, addresses, like, unchained=True, status=bool(return_status))
+    return run_op(Kind.RECV, resolve(comm), None, addresses, like, needs_chain=True, status=bool(return_status))
 
 
 def sendrecv(

@@ -43,7 +43,7 @@ class Request:
 
 
 def _start(kind: Kind, comm: Comm, addresses: dict[str, Any], layout: Layout | None, **details: Any) -> Request:
-    call, envelope = describe(kind, resolve(comm), addresses, phase=Phase.START, unchained=True, **details)
+    call, envelope = describe(kind, resolve(comm), addresses, phase=Phase.START, needs_chain=True, **details)
     if effect.is_outermost():
         raise outside_auto_order(call)
     return Request(call, envelope, layout)

@@ -48,7 +48,7 @@ _optimised: weakref.WeakKeyDictionary[Jaxpr, dict[Passes, Jaxpr]] = weakref.Weak
 _finished: weakref.WeakSet[Jaxpr] = weakref.WeakSet()  # the body of a loop comes by again, as a function of its own
 
 
-def _chosen_passes() -> Passes:
+def chosen_passes() -> Passes:
     listed, known = settings.names(_VARIABLE), {one.name for one in PASSES}
     if listed is not None and not listed <= known:
         unknown = ", ".join(map(repr, sorted(listed - known)))
@@ -60,7 +60,7 @@ def optimise(jaxpr: Jaxpr, passes: Passes | None = None) -> Jaxpr:
     """The body of a `jit`, as it is lowered. A `jit` that stays inside it is optimised when its own turn comes."""
     if jaxprs.unclosed(jaxpr) in _finished:
         return jaxpr
-    passes = _chosen_passes() if passes is None else passes
+    passes = chosen_passes() if passes is None else passes
     variants = _optimised.setdefault(jaxpr, {})
     if passes not in variants:
         variants[passes] = _optimise_body(jaxpr, passes, carried=())

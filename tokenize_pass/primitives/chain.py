@@ -49,6 +49,10 @@ def is_inexact(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, np.inexact))
 
 
+def has_tangent(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and is_inexact(aval.dtype)
+
+
 def nonzero(tangents: Sequence[Any]) -> list[Any]:
     return [t for t in tangents if type(t) is not ad.Zero and jax.typeof(t).dtype != jax.dtypes.float0]
 

@@ -152,7 +152,7 @@ def outside_auto_order(call: Call) -> Exception:
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> list[Any]:
     _, data, envelope = split_operands(call, args)
-    if call.unchained and call.phase is not Phase.WHOLE:
+    if call.needs_chain and call.phase is not Phase.WHOLE:
         raise outside_auto_order(call)
     if call.kind is Kind.REPLICATE:
         effect.pass_xla_token_on(ctx, ctx.tokens_in.get(EFFECT))

@@ -17,6 +17,8 @@ from tokenize_pass.jax_internals import jaxprs
 
 _passive = jax.make_user_context(default_value=False)
 _spmd = jax.make_user_context(default_value=False)
+_under_auto_order = jax.make_user_context(default_value=False)
+_unexamined_rule = jax.make_user_context(default_value=None)
 
 
 @contextlib.contextmanager
@@ -26,7 +28,10 @@ def passive() -> Iterator[None]:
     Every rank that takes part in such an op must mark it.
     """
     # mpi4jax's equations do not record our context, but every equation records XLA's metadata.
-    with _passive(True), set_xla_metadata(passive="true") if "mpi4jax" in sys.modules else contextlib.nullcontext():
+    with (
+        _passive(True),
+        set_xla_metadata(passive="true") if "mpi4jax._src" in sys.modules else contextlib.nullcontext(),
+    ):
         yield
 
 
@@ -39,6 +44,25 @@ def same_on_all_ranks() -> Any:
     return _spmd(True)
 
 
+def promised_same() -> bool:
+    return bool(_spmd.value)
+
+
+def under_auto_order() -> Any:
+    return _under_auto_order(True)
+
+
+def is_under_auto_order() -> bool:
+    return bool(_under_auto_order.value)
+
+
+def in_unexamined_rule(complaint: str) -> Any:
+    """No op may be traced inside: the pass has found no way to look at this rule, and has left it off the chain."""
+    return _unexamined_rule(complaint)
+
+
 def current() -> dict[str, Any]:
     """As fields of a `Call`."""
+    if _unexamined_rule.value is not None:
+        raise NotImplementedError(_unexamined_rule.value)
     return {"passive": _passive.value, "spmd": _spmd.value}

@@ -12,8 +12,9 @@ from typing import Any
 
 import jax
 from jax.interpreters import ad
+from mpi4py import MPI
 
-from tokenize_pass.ir.call import Block, Call, Phase, Reduction
+from tokenize_pass.ir.call import TRACED, Block, Call, Phase, Reduction
 from tokenize_pass.ir.kinds import Flow, Kind
 from tokenize_pass.primitives import chain, envelopes, reductions
 from tokenize_pass.primitives.communication import PRIMITIVES, Results, communicate, split_operands, split_results
@@ -55,34 +56,63 @@ def transposed(call: Call) -> Call:
     )
 
 
-def _refuse_unchained(call: Call) -> None:
-    if call.unchained:
+def _refuse_off_chain(call: Call) -> None:
+    if call.needs_chain:
         raise NotImplementedError(
             f"{call.name} at {call.site} is being differentiated outside auto_order, where its partner cannot know "
-            "that a derivative is due. Decorate the function that is given to jax.grad: auto_order(grad(f)) comes "
-            "too late for f, and auto_order(grad(auto_order(f))) is right. If the message is a constant, put it "
-            "under `with tp.passive():` on both ranks."
+            "that a derivative is due. Decorate the function that is given to jax.grad, or one that calls jax.grad. "
+            "If the message is a constant, put it under `with tp.passive():` on both ranks."
         )
+
+
+def _gives_zeros(call: Call, given_zero: bool) -> bool:
+    """Whether a linear op gives this rank zeros, whatever the other ranks pass."""
+    flow, rank = call.kind.spec.flow, call.comm.rank
+    if flow is Flow.POINT_TO_POINT:
+        return call.source == MPI.PROC_NULL
+    if flow is Flow.TO_ROOT and call.root not in (rank, TRACED):
+        return True
+    if flow is Flow.PREFIX and rank == (call.comm.size - 1 if call.reverse else 0):
+        return given_zero or call.kind is Kind.EXSCAN
+    return given_zero and (call.comm.size == 1 or (flow is Flow.FROM_ROOT and call.root == rank))
+
+
+def _stays_symbolic(call: Call, *, given_zero: bool) -> bool:
+    """An array of zeros would turn into NaN where it meets an infinite slope, and a symbolic zero does not.
+
+    Off the chain only a mark may keep it, since all ranks then do. For any other op, it is the array that tells the
+    next ops on this rank whether they are differentiated or batched.
+    """
+    if call.kind is Kind.REPLICATE:
+        return given_zero
+    return (
+        call.chained
+        and not call.spmd
+        and call.phase is not Phase.START
+        and _gives_zeros(call, given_zero and call.phase is Phase.WHOLE)
+    )
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list[Any], list[Any]]:
     given, dots = split_operands(call, primals), split_operands(call, tangents)
     linear = linear_part(call) if chain.nonzero(tangents) else None
     if linear is not None:
-        _refuse_unchained(call)
+        _refuse_off_chain(call)
         if call.phase is not Phase.WHOLE and (call.has_wildcard or call.reduction not in (None, Reduction.SUM)):
             raise NotImplementedError(
                 f"the nonblocking {call.kind.value} at {call.site} has a wildcard or a reduction other than SUM, so "
                 f"its derivative cannot start before it ends. Use {call.kind.value}, or tp.passive()."
             )
-    primal = communicate(call, *given)
+    primal = communicate(call if linear is None else call.replace(differentiated=True), *given)
     zeros = split_results(call, [ad.Zero(jax.typeof(value).to_tangent_aval()) for value in primal.flat()])
     if linear is None:
         return primal.flat(), zeros._replace(token=chain.tangent_token(primal.token, dots.anchors)).flat()
 
     # A nonblocking tangent starts before its primal has matched, and keeps the envelope that it started with.
     matched = primal.status if call.phase is Phase.WHOLE else None
-    linear, envelope = envelopes.follow_match(linear.replace(derivative=True), given.envelope, matched)
+    linear, envelope = envelopes.follow_match(
+        linear.replace(derivative=True, differentiated=False), given.envelope, matched
+    )
     anchors = chain.nonzero(dots.anchors)
     dot = None if linear.takes is None else ad.instantiate_zeros(dots.data)
     if call.reduction in (None, Reduction.SUM):
@@ -90,7 +120,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     else:
         token, tangent = reductions.tangent(call, given.data, primal, anchors, dot, envelope)
         primal = primal._replace(token=token)
-    data = zeros.data if tangent.data is None else tangent.data
+    data = zeros.data if tangent.data is None or _stays_symbolic(linear, given_zero=False) else tangent.data
     return primal.flat(), Results(tangent.token, data, zeros.status).flat()
 
 
@@ -112,7 +142,7 @@ def _refuse_nonlinear(call: Call, envelope: Any) -> None:
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
     given, cotangent = split_operands(call, operands), split_results(call, cotangents)
     _refuse_nonlinear(call, given.envelope)
-    _refuse_unchained(call)
+    _refuse_off_chain(call)
     envelope = given.envelope
     if envelope is not None and call.is_point_to_point:
         envelope = envelopes.mirrored(envelope)
@@ -121,7 +151,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     back = communicate(transposed(call), anchors, data, envelope)
     results = chain.anchor_cotangents(back.token, given.anchors)
     if call.takes is not None:
-        results.append(back.data if ad.is_undefined_primal(given.data) else None)
+        is_zero = _stays_symbolic(transposed(call), given_zero=type(cotangent.data) is ad.Zero)
+        results.append(back.data if ad.is_undefined_primal(given.data) and not is_zero else None)
     return results + [None] * call.has_envelope
 
 

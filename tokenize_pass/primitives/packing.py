@@ -50,7 +50,7 @@ def layout_of(tree: Any, name: str) -> Layout:
     return Layout(structure, tuple(_describe(leaf, name) for leaf in leaves))
 
 
-def _is_key(dtype: Any) -> bool:
+def is_key(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
@@ -64,20 +64,20 @@ def _wire_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def _wire_block(leaf: Leaf) -> Block:
-    if _is_key(leaf.dtype):
+    if is_key(leaf.dtype):
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(*leaf))
         return Block(data.shape, data.dtype)
     return Block(leaf.shape, _wire_dtype(leaf.dtype))
 
 
 def _to_wire(value: Any, dtype: Any) -> Any:
-    if _is_key(dtype):
+    if is_key(dtype):
         return jax.random.key_data(value)
     return jnp.asarray(value) if _wire_dtype(dtype) == dtype else lax.convert_element_type(value, _wire_dtype(dtype))
 
 
 def _from_wire(value: Any, dtype: Any) -> Any:
-    if _is_key(dtype):
+    if is_key(dtype):
         return jax.random.wrap_key_data(value, dtype=dtype)
     return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
 

@@ -47,7 +47,7 @@ def with_identity(call: Call, result: Any) -> Any:
 def _helper(call: Call, kind: Kind, anchors: Sequence[Any], x: Any, **details: Any) -> Results:
     block = Block(x.shape, x.dtype)
     result = Block((call.comm.size, *x.shape), x.dtype) if kind is Kind.ALLGATHER else block
-    helper = Call(kind, call.comm, call.site, block, result, backward=call.backward, **details)
+    helper = Call(kind, call.comm, call.site, block, result, backward=call.backward, chained=call.chained, **details)
     results = communicate(helper, anchors, x)
     return results._replace(data=with_identity(helper, results.data))
 
@@ -74,7 +74,7 @@ def tangent(
     x = jnp.asarray(x)
     if call.kind.spec.flow is not Flow.PREFIX:
         token, weights = _weights(call, x, primal)
-        weighted_sum = call.replace(reduction=Reduction.SUM, derivative=True)
+        weighted_sum = call.replace(reduction=Reduction.SUM, derivative=True, differentiated=False)
         return token, communicate(weighted_sum, [*anchors, token], weights * dot, envelope)
 
     values = _helper(call, Kind.ALLGATHER, [primal.token], x)

@@ -44,7 +44,7 @@ def refuse_hoisting(scan: Scan) -> None:
     for eqn in _invariant_ops(marked):
         call = eqn.params["call"]
         ordered = any(anchor.aval.shape[-1:] == (0,) for anchor in split_operands(call, eqn.invars).anchors)
-        if call.unchained or (ordered and not (call.spmd or call.derivative)):
+        if call.needs_chain or (ordered and not (call.spmd or call.derivative)):
             raise NotImplementedError(
                 f"{call.name} at {call.site} is the same in every round of a scan that is being differentiated outside "
                 "auto_order, so JAX would run it only once. Decorate the function that is given to jax.grad with "

@@ -42,6 +42,7 @@ class Mode:
     spmd: bool = False  # all ranks run the same code, so most ops can do without the chain
     derivative: bool = False  # the messages are tangents or cotangents, written by hand
     backward: bool = False  # in the bwd rule of a custom_vjp
+    left_off: frozenset[Equation] = frozenset()  # these are bound again as they are
 
     @property
     def chained(self) -> Traffic:
@@ -60,7 +61,8 @@ class RuleContext(NamedTuple):
 Threaded = tuple[Chain, Sequence[Any]]
 Rule = Callable[[RuleContext, Chain, list[Any]], Threaded]
 
-# By the class of a construct, or else by the primitive. One of a library that we do not import goes by its name.
+# By the class of a construct, or else by the primitive. One of a library that we do not import goes by its name,
+# and the user's side effects by their sort of traffic.
 RULES: dict[Any, Rule] = {}
 
 
@@ -88,7 +90,8 @@ def refuse(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
 
 def _apply(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
     primitive = context.eqn.primitive
-    apply = RULES.get(type(context.construct)) or RULES.get(primitive) or RULES.get(primitive.name, refuse)
+    keys = (context.traffic & Traffic.SIDE_EFFECT, type(context.construct), primitive, primitive.name)
+    apply = next((RULES[key] for key in keys if key in RULES), refuse)
     if Traffic.TANGENT not in context.traffic or chain.tangent is None:
         after, outputs = apply(context, Chain(chain.token), inputs)
         return chain._replace(token=after.token), outputs
@@ -115,7 +118,7 @@ def thread(jaxpr: Jaxpr, mode: Mode, chain: Chain, args: Sequence[Any]) -> tuple
     for index in completion_order(inner) if unsettled else range(len(found)):
         eqn, traffic = inner.eqns[index], found[index]
         with source_lines.standing_for(eqn):
-            if traffic and mode.chained in traffic:
+            if traffic and mode.chained in traffic and eqn not in mode.left_off:
                 chain, outputs = _apply(RuleContext(eqn, construct_of(eqn), traffic, mode), chain, read(eqn.invars))
             else:
                 outputs = jaxprs.rebind(eqn, read(eqn.invars))

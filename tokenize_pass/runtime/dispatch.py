@@ -107,8 +107,9 @@ class Dispatcher:
         donate_argnums: Sequence[int] = (),
         donate_argnames: Sequence[str] = (),
     ) -> None:
-        def outermost(completion: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            return with_effect_hidden(lambda: function(*args, **kwargs), completion)
+        # JAX mistakes a keyword of the user's for a positional parameter of the same name.
+        def outermost(_tokenize_pass_completion: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            return with_effect_hidden(lambda: function(*args, **kwargs), _tokenize_pass_completion)
 
         outermost.__name__ = getattr(function, "__name__", "function")
         self._compiled = jax.jit(

@@ -19,10 +19,11 @@ from tokenize_pass.analysis.checker import comm_probe, diagnosis
 from tokenize_pass.analysis.checker.verdict import judge
 from tokenize_pass.analysis.comm_identity import Traits, traits_of
 from tokenize_pass.analysis.lockstep import Lockstep
-from tokenize_pass.analysis.report import Place, Report, ScheduleError, ScheduleWarning
+from tokenize_pass.analysis.report import Place, Report, ScheduleError
 from tokenize_pass.analysis.schedule.reader import Trace, read, trace
 from tokenize_pass.analysis.schedule.steps import Schedule, Step
 from tokenize_pass.ir.call import Communicator
+from tokenize_pass.ir.warning import ScheduleWarning
 from tokenize_pass.ops import resolve
 from tokenize_pass.primitives.communication import calls_in
 

@@ -40,7 +40,8 @@ from tokenize_pass.optimise.overlap import fence_p
 from tokenize_pass.optimise.pipeline import Passes, optimise
 from tokenize_pass.primitives.chain import keep_p
 from tokenize_pass.primitives.communication import Results, call_of, split_operands
-from tokenize_pass.rewrite.classify import uses_mpi4jax
+from tokenize_pass.primitives.gate import gate_p
+from tokenize_pass.rewrite.classify import hides_communication, uses_mpi4jax
 
 _MOST_ROUNDS_FOLLOWED = 512  # in one program
 _DATA = (jax.Array, np.ndarray, np.inexact, jax.ShapeDtypeStruct, float, complex)
@@ -83,6 +84,11 @@ def read(traced: Trace, *, optimised: bool) -> Schedule:
     """Even without the optimising passes, the messages of one `sendrecv` are posted together."""
     if uses_mpi4jax(traced.jaxpr.effects):
         raise NotImplementedError("Calls of mpi4jax can be read only where auto_order takes them over. Decorate `f`.")
+    for eqn in filter(hides_communication, jaxprs.equations_in(traced.jaxpr)):
+        raise NotImplementedError(
+            f"cannot read the communication that `{eqn.primitive.name}` hides at {source_lines.equation_site(eqn)}. "
+            "Move it out."
+        )
     passes = None if optimised else ()
     jaxpr = optimise(traced.jaxpr, passes) if traced.compiled else traced.jaxpr
     inputs = [None] * len(jaxprs.unclosed(jaxpr).invars)
@@ -156,6 +162,8 @@ class _Reader:
             return self._group(eqn.params["calls"], iter(inputs))
         if eqn.primitive in (fence_p, keep_p):
             return [], inputs
+        if eqn.primitive is gate_p:
+            return [], [None]
         site = source_lines.equation_site(eqn)
         match construct_of(eqn):
             case Jit(body):

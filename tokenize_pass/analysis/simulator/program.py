@@ -96,7 +96,11 @@ def _essence(nodes: Iterable[Node]) -> list[object]:
 
     def of(node: Node) -> object:
         if isinstance(node, Step):
-            return node.request, node.group, node.call.replace(site=None, status=False, unchained=False)
+            return (
+                node.request,
+                node.group,
+                node.call.replace(site=None, status=False, needs_chain=False, chained=False),
+            )
         return (node.rounds, _essence(node.body)) if isinstance(node, Loop) else list(map(_essence, node.branches))
 
     return list(map(of, nodes))

@@ -14,7 +14,9 @@ def _op(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
     _, data, envelope = split_operands(call, inputs)
     derivative = call.derivative or (context.mode.derivative and not call.passive)
     backward = call.backward or context.mode.backward
-    call = call.replace(unchained=False, derivative=derivative, backward=backward, spmd=call.spmd and context.mode.spmd)
+    call = call.replace(
+        needs_chain=False, chained=True, derivative=derivative, backward=backward, spmd=call.spmd and context.mode.spmd
+    )
     results = communicate(call, [chain.head], data, envelope)
     return chain.advanced(results.token), results.flat()
 

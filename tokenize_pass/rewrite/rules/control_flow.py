@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from tokenize_pass.jax_internals import jaxprs
@@ -47,9 +48,8 @@ def _checkpoint(context: RuleContext, chain: Chain, inputs: list[Any]) -> Thread
         chain, inputs
     )
     tokens_in = jax.tree.leaves(chain)
-    prevent_cse = params["prevent_cse"]
-    if isinstance(prevent_cse, tuple):
-        prevent_cse = (False,) * (len(body.consts) + len(tokens_in)) + prevent_cse
+    # One flag for all operands: JAX loses count of separate ones when it saves what an op has received.
+    prevent_cse = bool(np.any(params["prevent_cse"]))
     # Not through jax.checkpoint, which would forget that an equation of a backward pass is differentiated.
     params = params | {"jaxpr": jaxprs.constants_as_arguments(body), "prevent_cse": prevent_cse}
     outputs = context.eqn.primitive.bind(*body.consts, *tokens_in, *inputs, **params)

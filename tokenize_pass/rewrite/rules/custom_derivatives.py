@@ -23,6 +23,7 @@ from tokenize_pass.rewrite.interpreter import (
     refuse,
     thread,
 )
+from tokenize_pass.rewrite.order import tracing_for_the_pass
 from tokenize_pass.rewrite.tangent_flow import mark_tangents
 
 
@@ -38,7 +39,7 @@ def _as_rule_expects(context: RuleContext, tangents: Sequence[Any]) -> list[Any]
     return list(tangents if context.construct.symbolic_zeros else map(_instantiated, tangents))
 
 
-@custom_rules.classic_constructs()
+@tracing_for_the_pass()
 def _thread_function(function: Callable[[], Any], mode: Mode, token: Any) -> tuple[Any, Any]:
     """`function` closes over its inputs, so that residuals which are Python values stay so."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
@@ -63,7 +64,7 @@ def _zero_tangent(value: Any) -> SymbolicZero:
 
 @detached_if_passive
 def _custom_jvp(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
-    @custom_rules.classic_constructs()
+    @tracing_for_the_pass()
     def jvp(primals: tuple[Any, list[Any]], tangents: tuple[Any, list[Any]]) -> tuple[Any, Any]:
         token, args = primals
         dots = _as_rule_expects(context, tangents[1])

@@ -1,0 +1,3 @@
+"""How the allreduce of mpi4jax transposes in this process. `install` sets it."""
+
+counts_once = True

@@ -1,0 +1,97 @@
+"""Follows sets of facts about values forwards through a jaxpr, into every construct.
+
+An analysis is a subclass that says what an op does to the facts, and what a local equation does. The facts of a loop's
+carry are joined until they stop growing. Tokens carry none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+from tokenize_pass.ir.call import Call, Phase
+from tokenize_pass.jax_internals import jaxprs
+from tokenize_pass.jax_internals.constructs import Branches, CustomRule, Inline, LinearSolve, Scan, While, construct_of
+from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
+from tokenize_pass.primitives import chain
+from tokenize_pass.primitives.communication import call_of, split_operands
+
+Facts = frozenset[Any]
+NOTHING: Facts = frozenset()
+
+
+def joined(facts: Iterable[Facts]) -> Facts:
+    return NOTHING.union(*facts)
+
+
+class Dataflow:
+    def __init__(self) -> None:
+        self._followed: dict[tuple[Jaxpr, tuple[Facts, ...]], list[Facts]] = {}
+
+    def op(self, eqn: Equation, call: Call, operand: Facts) -> Facts:
+        """The facts of an op's result. A nonblocking op is asked at its start."""
+        raise NotImplementedError
+
+    def local(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
+        return [joined(inputs)] * len(eqn.outvars)
+
+    def constant(self, value: Any) -> Facts:
+        """The facts of a value that a jaxpr closes over."""
+        return NOTHING
+
+    def decision(self, eqn: Equation, predicate: Facts) -> Facts:
+        """What the predicate of a branch or a loop adds to its results."""
+        return NOTHING
+
+    def follow(self, jaxpr: Jaxpr, inputs: Sequence[Facts]) -> list[Facts]:
+        """The facts of the outputs."""
+        key = jaxpr, tuple(inputs)
+        if key not in self._followed:
+            inner = jaxprs.unclosed(jaxpr)
+            known = dict(zip(inner.constvars, map(self.constant, jaxprs.constants_of(jaxpr)), strict=False))
+            known.update(zip(inner.invars, inputs, strict=True))
+
+            def look_up(atoms: Sequence[Any]) -> list[Facts]:
+                return [NOTHING if isinstance(atom, Literal) else known.get(atom, NOTHING) for atom in atoms]
+
+            for eqn in inner.eqns:
+                known.update(zip(eqn.outvars, self.equation(eqn, look_up(eqn.invars)), strict=True))
+            self._followed[key] = look_up(inner.outvars)
+        return self._followed[key]
+
+    def equation(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
+        if (call := call_of(eqn)) is not None:
+            operand = split_operands(call, inputs).data or NOTHING
+            result = operand if call.phase is Phase.WAIT else self.op(eqn, call, operand)
+            return [NOTHING, *[result] * (call.gives is not None), *[NOTHING] * call.gives_status]
+        if eqn.primitive is chain.close_p:
+            return inputs[1:]
+        if eqn.primitive is chain.open_p:
+            return [NOTHING]
+        match construct_of(eqn):
+            case Inline(body) | CustomRule(body):
+                return self.follow(body, inputs)
+            case LinearSolve() as solve:
+                _, _, constants, _, vector = solve.split(inputs)
+                return self.follow(solve.solve, [*constants, *vector])
+            case Branches(branches):
+                ways, choice = [self.follow(branch, inputs[1:]) for branch in branches], self.decision(eqn, inputs[0])
+                return [joined([choice, *column]) for column in zip(*ways, strict=True)]
+            case Scan() as scan:
+                return self._loop(scan.body, *scan.split(inputs))
+            case While() as loop:
+                for_condition, for_body, initial = loop.split(inputs)
+                carry = self._loop(loop.body, for_body, initial, [])
+                ending = self.decision(eqn, *self.follow(loop.condition, [*for_condition, *carry]))
+                return [facts | ending for facts in carry]
+        return self.local(eqn, inputs)
+
+    def _loop(self, body: Jaxpr, constants: list[Facts], carry: list[Facts], rows: list[Facts]) -> list[Facts]:
+        while True:
+            outputs = self.follow(body, [*constants, *carry, *rows])
+            grown = [old | new for old, new in zip(carry, outputs, strict=False)]
+            if grown == carry:
+                return [*carry, *outputs[len(carry) :]]
+            carry = grown

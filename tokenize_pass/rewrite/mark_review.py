@@ -1,0 +1,183 @@
+"""Warns of wrong marks, by reading the linear part of a function when JAX makes its pullback.
+
+A differentiated value either counts once for all ranks, or once for each. `allreduce(replicated=True)` turns the second
+sort into the first, and `replicate` the first into the second. Where the two sorts meet otherwise, the ranks'
+cotangents are added too often or too seldom. The linear part holds just the paths that a cotangent will take.
+
+No mark can be inserted safely, since the ranks may run different code. Where a sort is not known, nothing is said.
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+import warnings
+import weakref
+from typing import Any, NamedTuple
+
+from jax.extend.core import jaxprs_in_params
+
+from tokenize_pass.ir.call import Call, Communicator
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.ir.warning import ScheduleWarning
+from tokenize_pass.jax_internals import source_lines
+from tokenize_pass.jax_internals.constructs import LinearSolve, construct_of, is_custom_pullback
+from tokenize_pass.jax_internals.effect import EFFECT
+from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
+from tokenize_pass.primitives.communication import calls_in
+from tokenize_pass.rewrite.dataflow import NOTHING, Dataflow, Facts, joined
+
+_SUMS = {"add", "add_any", "sub"}
+# One array may hold values of both sorts, as a flattened pytree does. These take it apart, and put it together.
+_PARTS = {"slice", "split", "unstack", "dynamic_slice", "gather"}
+_WHOLES = {"concatenate", "stack", "dynamic_update_slice"}
+
+
+class _Sort(enum.Enum):
+    ONCE = enum.auto()
+    COPY = enum.auto()  # the same on all ranks, but each rank's copy counts
+    OWN = enum.auto()  # differs between the ranks
+
+
+class _Origin(NamedTuple):
+    sort: _Sort
+    text: str
+
+
+class _Input(NamedTuple):
+    """An argument or a part of one. The ops that it reaches show its sort."""
+
+    key: Any
+
+
+class Mistake(NamedTuple):
+    message: str
+    site: Any
+
+
+def _name(call: Call) -> str:
+    return f"{call.name}{'(replicated=True)' * (call.replicated and call.kind is Kind.ALLREDUCE)} at {call.site}"
+
+
+def _mistakes(facts: Facts) -> Facts:
+    return frozenset(fact for fact in facts if isinstance(fact, Mistake))
+
+
+def _first(facts: Facts, *sorts: _Sort) -> str | None:
+    return min((fact.text for fact in facts if isinstance(fact, _Origin) and fact.sort in sorts), default=None)
+
+
+def _unmarked_use(once: str, other: str, site: Any) -> Mistake:
+    stand_in = sys.modules.get("tokenize_pass.compat.mpi4jax") is not None
+    return Mistake(
+        f"The gradient is likely wrong: {once} counts once for all ranks, but {other}, so each rank gets only its own "
+        "part of the cotangent. Pass it through tp.replicate before that use, or drop replicated=True."
+        + ' For the allreduce of mpi4jax, call tokenize_pass.compat.install(allreduce="exact").'
+        * stand_in,
+        site,
+    )
+
+
+def _repeated_term(once: str, copy: str, site: Any) -> Mistake:
+    return Mistake(
+        f"The gradient is likely wrong: at {site}, {once}, which counts once for all ranks, is added to a term from "
+        f"{copy}, which counts once for each rank. Compute that term before tp.replicate, from "
+        "allreduce(replicated=True), or under lax.stop_gradient.",
+        site,
+    )
+
+
+class _Sorts(Dataflow):
+    """Follows the sorts with regard to one communicator."""
+
+    def __init__(self, comm: Communicator, inputs: dict[_Input, Facts]) -> None:
+        super().__init__()
+        self._comm, self._inputs = comm, inputs
+        self.shown: dict[_Input, Facts] = {}  # what the ops have shown of the inputs
+        self.sent = NOTHING  # mistakes that reach another rank
+
+    def _with_inputs(self, facts: Facts) -> Facts:
+        return facts.union(*(self._inputs.get(fact, NOTHING) for fact in facts))
+
+    def op(self, eqn: Equation, call: Call, operand: Facts) -> Facts:
+        mistakes = _mistakes(operand)
+        if call.comm is not self._comm or not (operand or call.is_point_to_point):
+            return mistakes
+        marks = call.kind is Kind.REPLICATE
+        need = _Origin(_Sort.ONCE if marks else _Sort.OWN, f"an argument that goes into {_name(call)}")
+        for fact in operand:
+            if isinstance(fact, _Input):
+                self.shown[fact] = self.shown.get(fact, NOTHING) | {need}
+        if marks:
+            if copy := _first(operand, _Sort.COPY):
+                message = (
+                    f"The gradient is likely wrong: {_name(call)} marks {copy}, whose cotangents are added over the "
+                    "ranks already. Drop one tp.replicate, or pass replicated=True to the allreduce."
+                )
+                mistakes |= {Mistake(message, call.site)}
+            sort = _Sort.COPY
+        else:
+            if once := _first(self._with_inputs(operand), _Sort.ONCE):
+                mistakes |= {_unmarked_use(once, f"goes into {_name(call)} as if it were this rank's own", call.site)}
+            sort = _Sort.ONCE if call.replicated else _Sort.COPY if call.kind.spec.same_on_all_ranks else _Sort.OWN
+        self.sent |= mistakes if call.kind is Kind.SEND else NOTHING
+        return mistakes | {_Origin(sort, f"the result of {_name(call)}")}
+
+    def equation(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
+        # A bwd rule may be a mark that is written by hand, and a matvec may hold marks.
+        if is_custom_pullback(eqn) or (EFFECT in eqn.effects and isinstance(construct_of(eqn), LinearSolve)):
+            return [_mistakes(joined(inputs))] * len(eqn.outvars)
+        return super().equation(eqn, inputs)
+
+    def local(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
+        facts, name = joined(inputs), eqn.primitive.name
+        if name in _PARTS and facts and all(isinstance(fact, _Input) for fact in facts):
+            return [frozenset({_Input(var)}) for var in eqn.outvars]
+        if name in _WHOLES and len({bool(_first(self._with_inputs(one), _Sort.ONCE)) for one in inputs if one}) > 1:
+            facts = _mistakes(facts)
+        if name in _SUMS and all(inputs) and not _mistakes(facts):
+            left, right = map(self._with_inputs, inputs)
+            facts |= self._meeting(eqn, left, right) or self._meeting(eqn, right, left)
+        return [facts] * len(eqn.outvars)
+
+    def _meeting(self, eqn: Equation, one: Facts, other: Facts) -> Facts:
+        once, site = _first(one, _Sort.ONCE), source_lines.equation_site(eqn)
+        own, copy = _first(other, _Sort.OWN), _first(other, _Sort.COPY)
+        if once is None or _first(other, _Sort.ONCE):
+            return NOTHING
+        if own is None:
+            return NOTHING if copy is None else frozenset({_repeated_term(once, copy, site)})
+        # A global loss plus each rank's own penalty is right.
+        is_loss = not getattr(eqn.outvars[0].aval, "shape", ())
+        return NOTHING if is_loss else frozenset({_unmarked_use(once, f"meets this rank's own data at {site}", site)})
+
+
+def _mistakes_on(comm: Communicator, linear: Jaxpr) -> Facts:
+    inputs = [frozenset({_Input(var)}) for var in linear.invars]
+    first = _Sorts(comm, {})
+    first.follow(linear, inputs)
+    # Until an op says otherwise, an argument that is marked anywhere counts once.
+    shown = {key: frozenset(o for o in found if o.sort is _Sort.ONCE) or found for key, found in first.shown.items()}
+    second = _Sorts(comm, shown)
+    return _mistakes(joined(second.follow(linear, inputs))) | second.sent
+
+
+_warned: dict[Any, Any] = {}  # lets Python show each warning once
+_reviewed: weakref.WeakKeyDictionary[Jaxpr, dict[Any, list[Mistake]]] = weakref.WeakKeyDictionary()
+
+
+def mistakes_in(linear: Jaxpr) -> list[Mistake]:
+    """Without `jax.jit` round it, each call of a gradient makes a new small jaxpr round the same large ones."""
+    bodies = [body for eqn in linear.eqns for body in jaxprs_in_params(eqn.params)]
+    known = _reviewed.setdefault(bodies[0], {}) if bodies else {}
+    key = (*map(id, bodies), *(eqn.primitive for eqn in linear.eqns), len(linear.invars), len(linear.outvars))
+    if key not in known:
+        comms = {call.comm for call in calls_in(linear) if call.replicated and call.comm.size > 1}
+        known[key] = sorted(joined(_mistakes_on(comm, linear) for comm in comms))
+    return known[key]
+
+
+def review_marks(linear: Jaxpr) -> None:
+    """One wrong mark in a time loop shows at many places, so only the first is named."""
+    for mistake in mistakes_in(linear)[:1]:
+        warnings.warn_explicit(mistake.message, ScheduleWarning, mistake.site.file, mistake.site.line, registry=_warned)
