@@ -63,7 +63,7 @@ def test_two_missing_marks_do_not_cancel():
 
 
 def test_replicated_sum_that_ranks_use_differently():
-    with pytest.raises(AssertionError, match="Drop that mark"):
+    with pytest.warns(tp.ScheduleWarning), pytest.raises(AssertionError, match="Drop that mark"):
         tp.check_grads(lambda x: x * tp.allreduce(x, replicated=True), W)
 
 
@@ -129,3 +129,12 @@ def test_a_gradient_that_would_hang_is_not_run():
 
     with pytest.raises(tp.ScheduleError, match="transformation"):
         tp.check_grads(f, data())
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_no_mark_is_blamed_for_a_wrong_rule(factor):
+    """Not even if it is wrong by the number of ranks."""
+    wrong = scaled_gradient(factor, 0)
+    loss = tp.auto_order(lambda w, x: tp.allreduce(wrong(tp.replicate(w) * x), replicated=True))
+    with pytest.raises(AssertionError, match="No choice of marks would mend this"):
+        tp.check_grads(loss, W, data())

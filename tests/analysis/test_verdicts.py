@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from mpi4py import MPI
@@ -169,7 +170,7 @@ def test_a_race_that_can_hang_is_still_a_warning(named):
         return tp.send(x, 0) if rank else (tp.recv(x, ANY), tp.recv(x, named))
 
     report = report_of(f)
-    assert kinds(report) == [("warning", "race")]
+    assert kinds(report) == [("warning", "race"), ("warning", "unlucky race")]
     assert f"with unlucky timing, a rank waits for one that has ended\n  rank 0 waits for rank {named}" in str(report)
 
 
@@ -211,7 +212,7 @@ def test_no_wildcard_takes_a_derivative():
         if rank == 0:
             jax.grad(tp.auto_order(lambda x: tp.recv(x, 1).sum()))(x)
         if rank == 1:
-            tp.send(x, 0)
+            tp.auto_order(lambda x: tp.send(x, 0))(x)
             tp.recv(x, 0, tag=MPI.ANY_TAG)
 
     assert error_of(f).kind == "no partner"
@@ -223,11 +224,11 @@ def until_small(body, x):
 
 OPEN = {
     "the number of rounds of the loop": lambda rank, size, x: until_small(tp.allreduce, x),
-    "the branch": lambda rank, size, x: lax.cond(x[0] > 0, lambda: tp.send(x, 1), lambda: (tp.recv(x, 0), None)[1]),
+    "the branch": lambda rank, size, x: lax.cond(x[0] > 0, lambda: shift(x, rank, size), lambda: x),
     "the dest of sendrecv": lambda rank, size, x: tp.sendrecv(x, x, (rank - 1) % size, x[0].astype(int)),
     "the recvtag of sendrecv": lambda rank, size, x: shift(x, rank, size, sendtag=4, recvtag=x[0].astype(int)),
     "the root of bcast": lambda rank, size, x: tp.bcast(x, x[0].astype(int) if rank else 1),
-    "the number of rounds": lambda rank, size, x: until_small(tp.scan, x) if rank else repeat(7, tp.scan, x),
+    "the number of rounds": lambda rank, size, x: until_small(tp.allreduce, x) if rank else repeat(7, tp.allreduce, x),
 }
 
 
@@ -249,7 +250,45 @@ def test_a_mistake_in_an_open_loop_warns():
 @pytest.mark.parametrize("rounds", [1, 2])
 def test_an_open_loop_that_meets_a_counted_one_does_not_warn(rounds):
     def f(rank, size, x):
-        until_small(tp.scan, x) if rank else repeat(rounds, tp.scan, x)
+        until_small(tp.allreduce, x) if rank else repeat(rounds, tp.allreduce, x)
         return tp.bcast(x, 0)
 
     assert {finding.severity for finding in report_of(f).findings} == {"undecided"}
+
+
+@pytest.mark.parametrize("op", [lambda x: tp.send(x, 1), tp.allreduce], ids=["send", "allreduce"])
+def test_an_op_without_a_partner_that_hangs_on_an_input_warns(op):
+    def f(rank, size, x):
+        lax.cond(x[0] > 0, lambda: (rank or op(x), None)[1], lambda: None)
+
+    (warning,) = report_of(f).warnings
+    assert warning.kind == "no partner"
+    assert "test_verdicts.py:" in warning.message
+
+
+def local_cg(matvec, b):
+    return jax.scipy.sparse.linalg.cg(matvec, b)[0]
+
+
+LOOPS = {
+    "halo": (True, lambda rank, size, x: local_cg(lambda v: 3 * v - shift(v, rank, size), x)),
+    "blocks": (True, lambda rank, size, x: local_cg(lambda v: 5 * v + tp.allgather(v).sum(0), np.ones(3) + rank)),
+    "scan": (True, lambda rank, size, x: until_small(tp.scan, x)),
+    "whole vectors": (False, lambda rank, size, x: local_cg(lambda v: tp.allreduce((np.ones(3) + rank) * v), x)),
+    "global test": (False, lambda rank, size, x: lax.while_loop(lambda u: tp.allreduce(u[0]) < 9, tp.scan, x)),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_that_ends_on_a_value_of_its_own_rank_warns(name):
+    warns, f = LOOPS[name]
+    report = report_of(f, jnp.ones(3))
+    assert [finding.kind for finding in report.warnings] == ["loop end"] * warns
+    assert not report.proved
+
+
+def test_derivatives_of_different_ops_that_would_meet_are_an_error():
+    def f(rank, size, x):
+        return jax.grad(lambda x: sum(tp.allreduce(x if rank == owner else 0.0) for owner in range(size)))(x[0])
+
+    assert "differentiates an op that is a constant to rank" in error_of(f).message

@@ -6,12 +6,13 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 from mpi4py import MPI
 
 import tokenize_pass as tp
-from properties import arithmetic
+from properties import arithmetic, order
 from properties.constructs import CONSTRUCTS
-from properties.program import COMMUNICATORS, REDUCING, ROOTED, Wrap, group_of
+from properties.program import COMMUNICATORS, DIAGONAL, REDUCING, ROOTED, Wrap, group_of
 
 
 def make_communicators():
@@ -61,6 +62,8 @@ class Part:
         if op.kind == "barrier":
             self.run("barrier")
             return []
+        if op.kind == "solve":
+            return self.solve(x)
         if op.kind == "marked":
             return self.run("replicate", self.run("allreduce", x, replicated=True))
         if op.kind == "alltoallv":
@@ -73,6 +76,18 @@ class Part:
         if op.kind in ROOTED:
             arguments.append(self.address(op.root % len(self.group)))
         return self.run(op.kind, x, *arguments)
+
+    def solve(self, x):
+        def matvec(u):
+            return [DIAGONAL * leaf + total for leaf, total in zip(u, self.run("allreduce", u), strict=True)]
+
+        def jacobi(apply, b):
+            def sweep(_, u):
+                return jax.tree.map(lambda u, b, au: u + (b - au) / DIAGONAL, u, b, apply(u))
+
+            return jax.lax.fori_loop(0, self.address(6), sweep, jax.tree.map(jnp.zeros_like, b))
+
+        return jax.lax.custom_linear_solve(matvec, [jnp.asarray(leaf) for leaf in x], jacobi, symmetric=True)
 
     def exchange(self, x):
         op, role = self.op, self.role
@@ -88,8 +103,8 @@ class Part:
 
         if role.form == "nonblocking":
             requests = [self.run("isend", x, dest, tag=sendtag), self.run("irecv", like, source, tag=recvtag)]
-            order = (0, 1) if role.delay % 2 else (1, 0)
-            return lambda: {index: self.call(tp.wait, requests[index]) for index in order}[1]
+            waits = (0, 1) if role.delay % 2 else (1, 0)
+            return lambda: {index: self.call(tp.wait, requests[index]) for index in waits}[1]
         if role.form == "sendrecv" or sender == self.rank:
             result = self.run("sendrecv", x, like, source, dest, sendtag=sendtag, recvtag=recvtag)
             return lambda: result
@@ -113,6 +128,10 @@ def build(program, rank, comms):
 
     def run_step(step, state, one):
         results, pending = {}, []
+        if code.callbacks:
+            io_callback(
+                functools.partial(order.note_step, step), None, ordered=bool(step % 2) and "vmap" not in program.law
+            )
 
         def finish(until):
             pending.sort(key=lambda entry: entry[0])
@@ -142,15 +161,17 @@ def build(program, rank, comms):
     def constant():
         return jnp.asarray(arithmetic.constant_state(program, rank))
 
-    @tp.auto_order(spmd=program.spmd)
-    def ordered(x, one):
+    def plain(x, one):
         y = sequence(code.body)(constant() if code.constant_input else x, one)
+        metric = tp.allreduce(jnp.linalg.norm(y - jax.lax.stop_gradient(y)), replicated=True) if program.logs else None
         if code.constant_output:
-            return None if code.returns_nothing else constant()
-        return y
+            y = None if code.returns_nothing else constant()
+        return y, metric
+
+    ordered = plain if code.undecorated else tp.auto_order(plain, spmd=program.spmd)
 
     def whole(x, one):
-        y = ordered(x, one)
+        y, _ = ordered(x, one)
         return constant() if y is None else y
 
     return CONSTRUCTS[code.around](whole, 1, program.spmd)

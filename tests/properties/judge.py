@@ -72,6 +72,7 @@ def transformed(program, rank, comms):
 
 def findings_of(function, arguments):
     with warnings.catch_warnings(action="ignore", category=tp.ScheduleWarning):
+        warnings.filterwarnings("error", "The gradient is likely wrong")
         try:
             return tp.check(function, *arguments).findings
         except tp.ScheduleError as error:
@@ -81,20 +82,25 @@ def findings_of(function, arguments):
 def prepared(program, function, arguments):
     """Does what can fail on one rank alone before any message is sent. The check turns most hangs into failures."""
     for finding in findings_of(function, arguments):
-        if finding.severity != "undecided" or program.is_static:
+        # The op in a branch of a switch that is never taken has no partner, and a traced peer may be PROC_NULL.
+        is_open = finding.severity == "undecided" or "whether it runs" in finding.message
+        if not is_open or program.is_static:
             raise BrokenLawError(f"tp.check finds: {finding}")
     return function.lower(*arguments).compile() if program.codes[WORLD.rank].outer == "jit" else function
 
 
 def run(program, function, arguments):
     # The passes may reorder independent ops, and with spmd=True a constant has no backward op.
-    watched = program.law == "grad" and not program.spmd and not program.codes[WORLD.rank].passes
-    with order.logged() if watched else contextlib.nullcontext() as lines:
+    code = program.codes[WORLD.rank]
+    watched = program.law == "grad" and not program.spmd and not code.passes
+    with order.logged() if watched or code.callbacks else contextlib.nullcontext() as lines:
         try:
             results = jax.device_get(function(*arguments))
         finally:
             tp.flush()
     if watched and (problem := order.order_problem(program, lines)):
+        raise BrokenLawError(problem)
+    if code.callbacks and (problem := order.callback_problem(program, code, lines)):
         raise BrokenLawError(problem)
     return results
 

@@ -65,6 +65,14 @@ def grad(f, x, v, w):
     return {"value": y, "cotangent": pullback(w)[0]}
 
 
+def grad_with_aux(f, x, v, w):
+    def loss(x):
+        y = f(x)
+        return jnp.sum(y * w), y
+
+    return dict(zip(("cotangent", "value"), jax.grad(loss, has_aux=True)(x), strict=True))
+
+
 def adjoint(f, x, v, w):
     return grad(f, x, v, w) | jvp(f, x, v, w)
 
@@ -97,6 +105,7 @@ def linearized_and_transposed_twice(f, x, v, w):
 
 LAWS = {
     "grad": Law(grad, REVERSE),
+    "grad_with_aux": Law(grad_with_aux, REVERSE),
     "values": Law(values),
     "jvp": Law(jvp, FORWARD),
     "adjoint": Law(adjoint, FORWARD | REVERSE),
@@ -117,3 +126,5 @@ LAWS = {
         linear=True,
     ),
 }
+# These run the forward pass exactly once.
+RUN_ONCE = ("values", "jvp", "grad", "grad_with_aux", "vmap", "vmap_of_grad", "grad_of_vmap", "jvp_of_grad")

@@ -1,6 +1,7 @@
-"""The law of order: the backward pass runs the transposes of the forward ops, last first.
+"""The laws of order: the backward pass runs the transposes of the forward ops, last first, and a callback runs between
+the ops that stand before and after it.
 
-It reads the log that the native layer writes as it runs each op, so it sees what XLA did and not what was traced.
+They read the log that the native layer writes as it runs each op, so they see what XLA did and not what was traced.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import sys
 import tempfile
 from typing import NamedTuple
 
-from properties.program import INEXACT
+from properties.program import INEXACT, unrolled
 from tokenize_pass.backend import library
 
 TRANSPOSES = {
@@ -56,13 +57,30 @@ def order_problem(program, lines):
     """Leaves out constants, and reductions other than sums, whose derivatives take further collectives."""
     forward, backward = [], []
     for line in lines:
-        if " ran " not in line:
+        if not (found := LINE.search(line)):
             continue
-        waits, derivative, name, dtype, number = LINE.search(line).groups()
+        waits, derivative, name, dtype, number = found.groups()
         op = program.ops[int(number)]
-        if not op.passive and op.reduction == "SUM" and dtype in (*INEXACT, None):
+        if not op.passive and op.kind != "solve" and op.reduction == "SUM" and dtype in (*INEXACT, None):
             (backward if derivative else forward).append(Event(int(number), (waits or "") + name, dtype))
         if backward and not derivative:
             return f"a forward op ran during the backward pass: {line}"
     expected = [event._replace(name=TRANSPOSES.get(event.name, event.name)) for event in reversed(forward)]
     return None if backward == expected else f"the forward order is {forward}, but the backward order is {backward}"
+
+
+def note_step(step):
+    os.write(2, f"step {step} begins\n".encode())
+
+
+def callback_problem(program, code, lines):
+    begun = []
+    for line in lines:
+        if line.startswith("step "):
+            begun.append(int(line.split()[1]))
+        elif (found := LINE.search(line)) and not found[2]:
+            number = int(found[5])
+            # The tangent and the transpose of a solve are solves with the same calls.
+            if program.ops[number].kind != "solve" and not (begun and number in dict(program.numbered(begun[-1]))):
+                return f"after the callbacks of steps {begun}: {line}"
+    return None if begun == unrolled(code.body) else f"the callbacks of steps {begun} ran"

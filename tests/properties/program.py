@@ -10,6 +10,7 @@ exchange in the order of their senders.
 import dataclasses
 
 WIDTH = 3
+DIAGONAL = 32
 LARGE = (24_000,)  # too much for MPI to buffer
 COARSE = ("bfloat16", "float16")
 INEXACT = ("float32", "complex64", "float64", *COARSE)
@@ -47,7 +48,9 @@ def record(cls):
 
 @record
 class Op:
-    """What all ranks agree on. `kind` is a collective's name, "exchange", or "marked" for a replicated allreduce."""
+    """What all ranks agree on. `kind` is a collective's name, "exchange", "marked" for a replicated allreduce, or
+    "solve" for the u of `DIAGONAL * u + allreduce(u) = x`.
+    """
 
     kind: str
     leaves: tuple = (((2,), "float32"),)  # the shape and dtype of each leaf, without any axis of ranks or rows
@@ -113,7 +116,9 @@ class Code:
     returns_nothing: bool = False  # its constant output is made outside `auto_order`
     around: str = "python"  # the construct between the transformation and `auto_order`
     outer: str = "jit"  # what stands around the transformed function: "jit", "auto_order" or "nothing"
+    undecorated: bool = False  # only that outer auto_order orders it
     passes: str = ""
+    callbacks: bool = False  # an io_callback comes before each step
 
     def role(self, number):
         return self.roles[number] if number < len(self.roles) else Role()
@@ -131,6 +136,7 @@ class Program:
     linear: bool = False
     spmd: bool = False
     x64: bool = False
+    logs: bool = False  # all ranks also compute a metric with an infinite slope, and nothing uses it
 
     @property
     def size(self):

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from properties import arithmetic
-from properties.program import groups, unrolled
+from properties.program import DIAGONAL, groups, unrolled
 
 REDUCTIONS = {
     "SUM": (jnp.add, lambda dtype: 0),
@@ -41,6 +41,8 @@ def result(op, group, rank, given):
             return np.zeros(own.shape, own.dtype) if source is None else given[group.index(source)]
         case "allreduce" | "iallreduce" | "marked" | "reduce":
             value = reduced(op, given, own)
+        case "solve":
+            value = (own - sum(given) / (DIAGONAL + len(group))) / DIAGONAL
         case "bcast":
             value = given[root]
         case "gather" | "allgather":

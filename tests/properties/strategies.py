@@ -6,7 +6,7 @@ import itertools
 from hypothesis import strategies as st
 
 from properties.constructs import CONSTRUCTS
-from properties.laws import LAWS
+from properties.laws import LAWS, RUN_ONCE
 from properties.program import COARSE, COMMUNICATORS, LARGE, REDUCING, ROOTED, Code, Op, Program, Role, Wrap, group_of
 from tokenize_pass.optimise.pipeline import PASSES
 
@@ -14,6 +14,7 @@ KINDS = (
     *["exchange"] * 9,
     *["allreduce"] * 3,
     *["iallreduce"] * 2,
+    "solve",
     *("bcast", "reduce", "gather", "scatter", "allgather", "reduce_scatter", "alltoall", "scan", "exscan"),
     *("marked", "barrier", "gatherv", "scatterv", "allgatherv", "alltoallv"),
 )
@@ -22,6 +23,10 @@ LOOPS = ("python", "scan", "fori_loop", "while_loop")
 AROUND = ("jit", "checkpoint", "scan", "cond")
 # These transform a pullback, which has no input on a rank that has no output.
 NEED_AN_OUTPUT = ("vmap_of_cotangents", "linearize", "transpose")
+# auto_order orders what a derivative gets. It does not do so for vmap and linear_transpose.
+NEED_THE_DECORATOR = ("vmap", "grad_of_vmap", "transpose")
+# These transpose a solve without running it.
+WITHOUT_SOLVES = ("linearize", "transpose")
 OWN_PASSES = sorted(one.name for one in PASSES if not one.changes_messages)  # those that a rank may choose alone
 MOST_OPS = 4
 
@@ -64,7 +69,9 @@ class Drawing:
         return self.pick([*SHAPES, *[LARGE] * (reduction == "SUM")]), self.pick(dtypes)
 
     def op(self):
-        kind = self.pick(KINDS)
+        kind = self.pick(kind for kind in KINDS if kind != "solve" or self.law not in WITHOUT_SOLVES)
+        if kind == "solve":
+            return self.added(Op(kind, ((self.pick(SHAPES), "float32"),), self.pick(COMMUNICATORS)))
         fields = {"comm": self.pick(["default"] * 4 + list(COMMUNICATORS))}
         fields["passive"] = not self.linear and self.one_in(10)
         fields["reduction"] = self.reduction() if kind in REDUCING else "SUM"
@@ -107,7 +114,7 @@ class Drawing:
         # linear_transpose can wait for that.
         follows_match = op.kind == "exchange" and len({dtype for _, dtype in op.leaves}) > 1
         cannot_follow = self.linear or fields.get("form") == "nonblocking"
-        if op.kind in ("exchange", *ROOTED) and not (follows_match and cannot_follow):
+        if op.kind in ("exchange", "solve", *ROOTED) and not (follows_match and cannot_follow):
             fields["traced"] = self.one_in(4)
         return Role(**fields)
 
@@ -147,14 +154,20 @@ class Drawing:
         steps = range(len(program.steps))
         inert = {step for step in steps if all(roles[number].ignores for number, _ in program.numbered(step))}
         constant_output = self.one_in(6)
+        callbacks = self.law in RUN_ONCE and self.one_in(3)
+        # JAX has no io_callback in a checkpoint, or in a cond that is batched.
+        excluded = self.excluded | ({"checkpoint", *["cond", "switch"] * ("vmap" in self.law)} if callbacks else set())
+        outer = self.pick(["jit"] * 4 + ["auto_order"] * 4 + ["nothing"])
         return Code(
-            self.wrapped(outline, self.excluded, inert),
+            self.wrapped(outline, excluded, inert),
             roles if any(role != Role() for role in roles) else (),
             constant_input=self.one_in(8),
             constant_output=constant_output,
             returns_nothing=constant_output and self.law not in NEED_AN_OUTPUT and self.one_in(2),
-            around=self.pick(["python"] * 8 + [kind for kind in AROUND if kind not in self.excluded]),
-            outer=self.pick(["jit"] * 4 + ["auto_order"] * 2 + ["nothing"]),
+            around=self.pick(["python"] * 8 + [kind for kind in AROUND if kind not in excluded]),
+            outer=outer,
+            undecorated=outer == "auto_order" and self.law not in NEED_THE_DECORATOR and not self.one_in(3),
+            callbacks=callbacks,
         )
 
     def with_passes(self, code, fused):
@@ -162,7 +175,9 @@ class Drawing:
         return dataclasses.replace(code, passes=",".join(chosen + ["fuse"] * fused))
 
     def program(self):
-        program = Program(self.law, self.steps(), (), self.linear, self.spmd, self.x64)
+        program = Program(
+            self.law, self.steps(), (), self.linear, self.spmd, self.x64, not self.linear and self.one_in(6)
+        )
         outline = list(range(len(program.steps)))
         if self.one_in(4):
             first = self.pick(outline)

@@ -18,11 +18,11 @@ def sends(x):
 
 @pytest.mark.parametrize(
     "transform",
-    [jax.grad, lambda f: tp.auto_order(jax.grad(f)), lambda f: jax.linear_transpose(f, 1.0)],
-    ids=["grad", "ordered-too-late", "transpose"],
+    [jax.grad, lambda f: jax.linear_transpose(f, 1.0)],
+    ids=["grad", "transpose"],
 )
 @pytest.mark.parametrize("f", [sends, lambda x: tp.recv(x, MPI.PROC_NULL)], ids=["send", "recv"])
-def test_lone_op_outside_auto_order_cannot_be_differentiated(transform, f):
+def test_send_or_recv_outside_auto_order_cannot_be_differentiated(transform, f):
     with pytest.raises(NotImplementedError, match=HERE + r".*Decorate the function that is given to jax\.grad"):
         transform(f)(1.0)
 

@@ -11,6 +11,7 @@ import pkgutil
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from jax._src import effects
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops, solves
 
@@ -40,7 +41,13 @@ class Hooks(NamedTuple):
 
 
 def _lower_function(hooks: Hooks, lower: Function, ctx: Any, name: str, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
-    return lower(ctx, name, hooks.prepare_for_lowering(jaxpr) if EFFECT in jaxpr.effects else jaxpr, *args, **kwargs)
+    if EFFECT not in jaxpr.effects:
+        return lower(ctx, name, jaxpr, *args, **kwargs)
+    # With arrays in host memory, JAX forgets that the tokens come first among the results.
+    if (kinds := kwargs.get("propagated_out_mem_kinds")) is not None and len(kinds) == len(jaxpr.outvars):
+        tokens = len(effects.ordered_effects.filter_in(jaxpr.effects))
+        kwargs["propagated_out_mem_kinds"] = (None,) * tokens + tuple(kinds)
+    return lower(ctx, name, hooks.prepare_for_lowering(jaxpr), *args, **kwargs)
 
 
 def _jvp(hooks: Hooks, jvp: Function, f: Function, primals: Any, tangents: Any, has_aux: bool = False) -> Any:

@@ -15,7 +15,7 @@ from jax._src import source_info_util
 from tokenize_pass.ir.call import Site
 from tokenize_pass.jax_internals.jaxprs import Equation
 
-_NOWHERE = Site("<unknown>", 0)
+NOWHERE = Site("<unknown>", 0)
 
 
 def hide_frames_in(directory: str | Path) -> None:
@@ -28,12 +28,12 @@ def calling_site() -> Site:
     frame: Any = sys._getframe(1)
     while frame is not None and not source_info_util.is_user_filename(frame.f_code.co_filename):
         frame = frame.f_back
-    return _NOWHERE if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+    return NOWHERE if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
 
 
 def equation_site(eqn: Equation) -> Site:
     frame = source_info_util.user_frame(eqn.source_info.traceback)
-    return _NOWHERE if frame is None else Site(frame.file_name, frame.start_line)
+    return NOWHERE if frame is None else Site(frame.file_name, frame.start_line)
 
 
 @contextlib.contextmanager

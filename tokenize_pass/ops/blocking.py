@@ -17,6 +17,7 @@ from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.ops.bind import run_op
 from tokenize_pass.ops.resolve import resolve
 from tokenize_pass.ops.validation import checked_counts, checked_reduction
+from tokenize_pass.primitives import contexts
 
 Comm = MPI.Intracomm | None
 Index = int | jax.Array
@@ -66,12 +67,14 @@ def allreduce(x: Any, op: MPI.Op = MPI.SUM, *, replicated: bool = False, comm: C
     With `replicated=True`, derivatives count the result once instead of n times, as a global loss needs. Every
     rank must then use it in the same way, and the transpose is `replicate`.
     """
-    return _collective(Kind.ALLREDUCE, x, comm, reduction=checked_reduction(op), replicated=bool(replicated))
+    return _collective(
+        Kind.ALLREDUCE, x, comm, reduction=checked_reduction(op), replicated=bool(replicated) and contexts.marks_count()
+    )
 
 
 def replicate(x: Any, *, comm: Comm = None) -> Any:
     """`x`, marked as one variable that all ranks hold, as shared weights are. Its cotangent is summed over ranks."""
-    return _collective(Kind.REPLICATE, x, comm, replicated=True)
+    return _collective(Kind.REPLICATE, x, comm, replicated=True) if contexts.marks_count() else x
 
 
 def bcast(x: Any, root: Index, *, comm: Comm = None) -> Any:

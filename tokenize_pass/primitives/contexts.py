@@ -18,6 +18,7 @@ from tokenize_pass.jax_internals import jaxprs
 _passive = jax.make_user_context(default_value=False)
 _spmd = jax.make_user_context(default_value=False)
 _under_auto_order = jax.make_user_context(default_value=False)
+_without_marks = jax.make_user_context(default_value=False)
 _unexamined_rule = jax.make_user_context(default_value=None)
 
 
@@ -46,6 +47,17 @@ def same_on_all_ranks() -> Any:
 
 def promised_same() -> bool:
     return bool(_spmd.value)
+
+
+@contextlib.contextmanager
+def without_marks() -> Iterator[None]:
+    """`replicate` and `replicated=True` do nothing inside, so that `check_grads` can tell whether they are at fault."""
+    with _without_marks(True):
+        yield
+
+
+def marks_count() -> bool:
+    return not _without_marks.value
 
 
 def under_auto_order() -> Any:

@@ -9,18 +9,19 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import jaxprs_in_params
 
 from tokenize_pass.ir.call import Phase
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.jax_internals import effect, jaxprs
-from tokenize_pass.jax_internals.constructs import CustomRule, Inline, Scan, construct_of
+from tokenize_pass.jax_internals.constructs import CustomRule, HighLevel, construct_of
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.primitives import chain, contexts
 from tokenize_pass.primitives.communication import call_of
 from tokenize_pass.primitives.derivatives import linear_part
-from tokenize_pass.primitives.gate import gate_p, is_gated
+from tokenize_pass.primitives.side_effect import side_effect_p
 from tokenize_pass.rewrite.rule_search import traced_rule
 
 
@@ -72,8 +73,8 @@ def hides_communication(eqn: Equation) -> bool:
 
 def _equation_traffic(eqn: Equation, in_rule: bool) -> Traffic:
     """`in_rule` stops the search at the next custom derivative, for a rule usually calls its own function."""
-    if eqn.primitive is gate_p:
-        return Traffic.ANY | Traffic.ONE_SIDED
+    if eqn.primitive is side_effect_p:
+        return _side_effect_traffic(eqn)
     if not eqn.params:
         return Traffic.ANY if eqn.primitive in (chain.open_p, chain.close_p, chain.keep_p) else Traffic.NONE
     found = Traffic.NONE
@@ -85,8 +86,6 @@ def _equation_traffic(eqn: Equation, in_rule: bool) -> Traffic:
         if call.needs_chain and call.phase is not Phase.WHOLE:
             found |= Traffic.UNSETTLED
         return found | Traffic.ANY | Traffic.MESSAGES
-    if is_gated(eqn):
-        return Traffic.NONE
     for inner in jaxprs_in_params(eqn.params):
         found |= jaxpr_traffic(inner, in_rule=in_rule)
     if not found and (EFFECT in eqn.effects or hides_communication(eqn)):
@@ -102,11 +101,15 @@ def _equation_traffic(eqn: Equation, in_rule: bool) -> Traffic:
         # A function may communicate in its derivative alone, and only tracing the rule shows that.
         rule = traced_rule(eqn)
         found |= Traffic.NONE if rule is None else jaxpr_traffic(rule, in_rule=True)
-    # JAX may move an effect out of a scan, so the chain goes in. Any other construct without messages stays whole.
-    if Traffic.MESSAGES not in found and not isinstance(construct, Inline | Scan | CustomRule):
-        if effect.has_side_effect(eqn.effects):
-            return Traffic.ANY | Traffic.ONE_SIDED | Traffic.SIDE_EFFECT
-        if effect.has_ordered_print(eqn.effects):
-            # Not under spmd=True, where a line that prints on one rank alone must not change what is fused.
-            return Traffic.ANY | Traffic.SIDE_EFFECT
+    if Traffic.MESSAGES not in found and eqn.effects and (construct is None or isinstance(construct, HighLevel)):
+        return _side_effect_traffic(eqn)
     return found
+
+
+def _side_effect_traffic(eqn: Equation) -> Traffic:
+    if not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars):
+        return Traffic.NONE  # an effect on a mutable reference is tied to its place in this jaxpr
+    if effect.has_side_effect(eqn.effects):
+        return Traffic.ANY | Traffic.ONE_SIDED | Traffic.SIDE_EFFECT
+    # Not under spmd=True, where a line that prints on one rank alone must not change what is fused.
+    return Traffic.ANY | Traffic.SIDE_EFFECT if effect.has_ordered_print(eqn.effects) else Traffic.NONE

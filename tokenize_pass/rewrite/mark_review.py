@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
-from tokenize_pass.ir.call import Call, Communicator
+from tokenize_pass.ir.call import Call, Communicator, Site
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.ir.warning import ScheduleWarning
 from tokenize_pass.jax_internals import source_lines
@@ -36,6 +36,7 @@ _WHOLES = {"concatenate", "stack", "dynamic_update_slice"}
 class _Sort(enum.Enum):
     ONCE = enum.auto()
     COPY = enum.auto()  # the same on all ranks, but each rank's copy counts
+    GATHERED = enum.auto()  # such a copy from a collective, and an array, of which each rank may use its own part
     OWN = enum.auto()  # differs between the ranks
 
 
@@ -53,6 +54,17 @@ class _Input(NamedTuple):
 class Mistake(NamedTuple):
     message: str
     site: Any
+
+
+_holds_data: dict[Site, bool] = {}  # see _Terms
+
+
+def _sort_of_result(call: Call) -> _Sort:
+    if call.replicated:
+        return _Sort.COPY if call.kind is Kind.REPLICATE else _Sort.ONCE
+    if not call.kind.spec.same_on_all_ranks:
+        return _Sort.OWN
+    return _Sort.GATHERED if call.result and call.result.shape else _Sort.COPY
 
 
 def _name(call: Call) -> str:
@@ -95,6 +107,7 @@ class _Sorts(Dataflow):
         self._comm, self._inputs = comm, inputs
         self.shown: dict[_Input, Facts] = {}  # what the ops have shown of the inputs
         self.sent = NOTHING  # mistakes that reach another rank
+        self._site = source_lines.NOWHERE  # the latest that is known, since JAX's rules leave some equations without
 
     def _with_inputs(self, facts: Facts) -> Facts:
         return facts.union(*(self._inputs.get(fact, NOTHING) for fact in facts))
@@ -109,21 +122,20 @@ class _Sorts(Dataflow):
             if isinstance(fact, _Input):
                 self.shown[fact] = self.shown.get(fact, NOTHING) | {need}
         if marks:
-            if copy := _first(operand, _Sort.COPY):
+            if copy := _first(operand, _Sort.COPY, _Sort.GATHERED):
                 message = (
                     f"The gradient is likely wrong: {_name(call)} marks {copy}, whose cotangents are added over the "
                     "ranks already. Drop one tp.replicate, or pass replicated=True to the allreduce."
                 )
                 mistakes |= {Mistake(message, call.site)}
-            sort = _Sort.COPY
-        else:
-            if once := _first(self._with_inputs(operand), _Sort.ONCE):
-                mistakes |= {_unmarked_use(once, f"goes into {_name(call)} as if it were this rank's own", call.site)}
-            sort = _Sort.ONCE if call.replicated else _Sort.COPY if call.kind.spec.same_on_all_ranks else _Sort.OWN
+        elif once := _first(self._with_inputs(operand), _Sort.ONCE):
+            mistakes |= {_unmarked_use(once, f"goes into {_name(call)} as if it were this rank's own", call.site)}
         self.sent |= mistakes if call.kind is Kind.SEND else NOTHING
-        return mistakes | {_Origin(sort, f"the result of {_name(call)}")}
+        return mistakes | {_Origin(_sort_of_result(call), f"the result of {_name(call)}")}
 
     def equation(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
+        if any(inputs) and (site := source_lines.equation_site(eqn)) is not source_lines.NOWHERE:
+            self._site = site
         # A bwd rule may be a mark that is written by hand, and a matvec may hold marks.
         if is_custom_pullback(eqn) or (EFFECT in eqn.effects and isinstance(construct_of(eqn), LinearSolve)):
             return [_mistakes(joined(inputs))] * len(eqn.outvars)
@@ -141,15 +153,48 @@ class _Sorts(Dataflow):
         return [facts] * len(eqn.outvars)
 
     def _meeting(self, eqn: Equation, one: Facts, other: Facts) -> Facts:
-        once, site = _first(one, _Sort.ONCE), source_lines.equation_site(eqn)
+        once, site = _first(one, _Sort.ONCE), self._site
         own, copy = _first(other, _Sort.OWN), _first(other, _Sort.COPY)
         if once is None or _first(other, _Sort.ONCE):
             return NOTHING
         if own is None:
-            return NOTHING if copy is None else frozenset({_repeated_term(once, copy, site)})
+            return frozenset({_repeated_term(once, copy, site)} if copy and not _holds_data.get(site) else ())
         # A global loss plus each rank's own penalty is right.
         is_loss = not getattr(eqn.outvars[0].aval, "shape", ())
         return NOTHING if is_loss else frozenset({_unmarked_use(once, f"meets this rank's own data at {site}", site)})
+
+
+class _Terms(Dataflow):
+    """Notes at each sum of a value that counts once and a copy whether the copy has met other arrays, such as a batch.
+
+    It is then each rank's own term, which is right. The linear part cannot tell that from a square of the copy alone.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.holds_data: dict[Site, bool] = {}
+
+    def constant(self, value: Any) -> Facts:
+        return frozenset({_Sort.OWN} if getattr(value, "size", 1) > 1 else ())
+
+    def op(self, eqn: Equation, call: Call, operand: Facts) -> Facts:
+        return frozenset({_sort_of_result(call)})
+
+    def local(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
+        if eqn.primitive.name in _SUMS and _Sort.ONCE in joined(inputs):
+            for term in inputs:
+                if _Sort.COPY in term and _Sort.ONCE not in term:
+                    site = source_lines.equation_site(eqn)
+                    self.holds_data[site] = self.holds_data.get(site, False) or bool(term - {_Sort.COPY})
+        return super().local(eqn, inputs)
+
+
+def note_terms(primal: Jaxpr) -> None:
+    """Reads a function without arguments before it is differentiated."""
+    if any(call.replicated and call.kind is Kind.ALLREDUCE for call in calls_in(primal)):
+        terms = _Terms()
+        terms.follow(primal, [])
+        _holds_data.update(terms.holds_data)
 
 
 def _mistakes_on(comm: Communicator, linear: Jaxpr) -> Facts:

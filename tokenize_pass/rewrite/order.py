@@ -15,6 +15,7 @@ from tokenize_pass.jax_internals.constructs import Jit, construct_of
 from tokenize_pass.jax_internals.jaxprs import Jaxpr, stop_gradient_p
 from tokenize_pass.primitives import chain, contexts
 from tokenize_pass.primitives.packing import is_key
+from tokenize_pass.rewrite import mark_review
 from tokenize_pass.rewrite.classify import jaxpr_traffic
 from tokenize_pass.rewrite.interpreter import Chain, Mode, thread
 
@@ -62,6 +63,7 @@ def tracing_for_the_pass() -> Iterator[None]:
 
 def on_one_chain(jaxpr: Jaxpr, inputs: list[Any], mode: Mode, auxiliary: int = 0) -> list[Any]:
     """Evaluates a jaxpr without arguments. Its last `auxiliary` outputs get no cotangent, and stay off the chain."""
+    mark_review.note_terms(jaxpr)
     if mode.chained not in jaxpr_traffic(jaxpr):
         return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts)
     start = Chain(chain.open_chain(*_anchors([*inputs, *jaxpr.consts])))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 
 from tokenize_pass.analysis.checker import comm_probe, diagnosis
+from tokenize_pass.analysis.checker.loop_ends import LoopEnd, loop_ends, uneven_loops
 from tokenize_pass.analysis.checker.verdict import judge
 from tokenize_pass.analysis.comm_identity import Traits, traits_of
 from tokenize_pass.analysis.lockstep import Lockstep
@@ -35,6 +36,7 @@ class _Account(NamedTuple):
     schedule: Schedule
     fused: Schedule | None
     traits: dict[Communicator, Traits]
+    loop_ends: Sequence[LoopEnd]
     unanswered: Sequence[Step] = ()
 
 
@@ -87,7 +89,9 @@ def _account(rank: int, traced: Trace, traits: Callable[[Communicator], Traits])
         running = read(traced, optimised=True)
         fused = running if any(step.fused > 1 for step in running.steps()) else None
     comms = dict.fromkeys(step.call.comm for step in Schedule((*schedule, *(fused or ()))).steps())
-    return _Account(rank, schedule, fused, {comm: traits(comm) for comm in comms})
+    return _Account(
+        rank, schedule, fused, {comm: traits(comm) for comm in comms}, loop_ends(traced.jaxpr, traced.arguments)
+    )
 
 
 def _judge(accounts: list[_Account]) -> Report:
@@ -95,6 +99,10 @@ def _judge(accounts: list[_Account]) -> Report:
     report = judge({one.rank: one.schedule for one in accounts}, traits)
     if places := [Place(one.rank, step) for one in accounts for step in one.unanswered]:
         return dataclasses.replace(report, findings=(diagnosis.unanswered(places),))
+    if not report.errors:
+        schedules = {one.rank: one.schedule for one in accounts}
+        uneven = uneven_loops({one.rank: one.loop_ends for one in accounts}, schedules, traits)
+        report = dataclasses.replace(report, findings=(*uneven, *report.findings))
     if report.errors or not any(one.fused for one in accounts):
         return report
     running = judge({one.rank: one.fused or one.schedule for one in accounts}, traits)

@@ -72,6 +72,11 @@ def race(receive: Part, sends: Sequence[Part]) -> Finding:
     return _finding("race", headline, list(map(_part_line, sends)), places, severity="warning")
 
 
+def without_partner(part: Part) -> Finding:
+    headline = f"a {_NOUNS[part.role]} has no partner, and it depends on run-time values whether it runs"
+    return _finding("no partner", headline, [f"rank {part.rank}: {part.step}"], [part.place], severity="warning")
+
+
 def unanswered(places: Sequence[Place]) -> Finding:
     headline = "the ranks hold different communicators with the same members: a collective on them got no answer"
     advice = "That collective cannot be taken back, so make these communicators anew before you use them."

@@ -51,6 +51,11 @@ def judge(schedules: Mapping[int, Schedule], traits: Mapping[int, Mapping[Commun
                 for one in more
                 if one.places not in known
             ]
+    if not _has_error(findings) and all(doubt.kind == "run time" for doubt in doubts):
+        alone = map(
+            diagnosis.without_partner, Channels([part for one in programs for part in one.parts]).without_partner()
+        )
+        findings += {finding.places[0].step.site: finding for finding in alone}.values()
     order = ("error", "warning", "undecided")
     findings = sorted([*doubts, *findings], key=lambda finding: order.index(finding.severity))
     return Report(len(schedules), tuple(findings), chart.draw(shown, findings))
@@ -148,5 +153,5 @@ def _try_other_orders(
         return first, None
     simulation, error = failure
     if avoidable and not channels.imbalances():
-        error = error._replace(severity="warning", kind="race", message=f"with unlucky timing, {error.message}")
+        error = error._replace(severity="warning", kind="unlucky race", message=f"with unlucky timing, {error.message}")
     return simulation, error

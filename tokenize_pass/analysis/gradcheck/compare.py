@@ -20,10 +20,12 @@ from mpi4py import MPI
 from tokenize_pass.analysis.checker.check import match
 from tokenize_pass.analysis.gradcheck.replication import marks_of
 from tokenize_pass.analysis.lockstep import Lockstep
+from tokenize_pass.primitives import contexts
 
 Leaves = dict[str, Any]  # by name, such as args[0]['w']
 _SHORTER_STEP = 1 / 16  # for a second try, where the function bends or has a kink within the first
 _COARSEST = 0.25  # a comparison that allows more of a derivative than this could miss a factor of 2
+_OTHER_CAUSES = "No choice of marks would mend this. Look at custom rules, stop_gradient and tp.passive."
 
 
 def check_grads(
@@ -89,6 +91,7 @@ class _Function:
         self.value = jax.jit(flat)
         self.forward = jax.jit(lambda point, dots: jax.jvp(flat, (point,), (dots,))[1])
         self.reverse = jax.jit(lambda point, cotangents: jax.vjp(flat, point)[1](cotangents)[0])
+        self.unmarked_reverse = contexts.without_marks()(self.reverse)
         jaxpr, self.result_types = jax.make_jaxpr(flat, return_shape=True)(self.point)
         marks = marks_of(jaxpr)
         names = [*sorted(self.point), *sorted(self.result_types)]
@@ -285,10 +288,22 @@ class _Comparison:
         else:
             fault = "is wrong" if factor is None else f"is {factor}{' on average' * split}, and there are {size} ranks"
             fault += f": along a random direction, reverse mode gives {found:.6g} and {slopes.source} {expected:.6g}"
-        advice = self._advice(argument, result, factor is not None or split)
+        advice = (
+            self._advice(argument, result) if self._marks_would_explain(probe, expected, allowance) else [_OTHER_CAUSES]
+        )
         return "\n  ".join([f"the gradient of {result} by {argument} {fault}.", *advice])
 
-    def _advice(self, argument: str, result: str, points_to_marks: bool) -> list[str]:
+    def _marks_would_explain(self, probe: _Probe, expected: float, allowance: float) -> bool:
+        """Whether the gradient is right once all marks are taken out, and each rank's copy of a value counts."""
+        cotangent = {
+            name: np.asarray(probe.cotangent[name] / (self._comm.size if name in self._shared else 1), like.dtype)
+            for name, like in self._f.result_types.items()
+        }
+        gradient = self._run(self._f.unmarked_reverse, self._f.point, cotangent)
+        copies = self._comm.size if probe.argument in self._shared else 1
+        return abs(copies * self._dot(probe.argument, gradient, probe.direction) - expected) <= allowance < math.inf
+
+    def _advice(self, argument: str, result: str) -> list[str]:
         advice = []
         if argument in self._shared and argument not in self._marked:
             advice.append(f"A mark is missing: all ranks share {argument}, so pass it through tp.replicate in `f`.")
@@ -304,9 +319,9 @@ class _Comparison:
                 f"{result} comes from an allreduce with replicated=True, but is not one value for all ranks. Drop "
                 "that mark where the ranks use the sum differently."
             )
-        if not advice and (points_to_marks or {argument, result} & self._shared):
+        if not advice:
             advice.append(
-                "If no custom rule is at fault, a mark is: each path from a shared argument to a shared result must "
+                "A mark is wrong: each path from a shared argument to a shared result must "
                 "pass both tp.replicate and allreduce(replicated=True), once each, or neither."
             )
         return advice

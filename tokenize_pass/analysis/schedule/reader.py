@@ -40,7 +40,7 @@ from tokenize_pass.optimise.overlap import fence_p
 from tokenize_pass.optimise.pipeline import Passes, optimise
 from tokenize_pass.primitives.chain import keep_p
 from tokenize_pass.primitives.communication import Results, call_of, split_operands
-from tokenize_pass.primitives.gate import gate_p
+from tokenize_pass.primitives.side_effect import side_effect_p
 from tokenize_pass.rewrite.classify import hides_communication, uses_mpi4jax
 
 _MOST_ROUNDS_FOLLOWED = 512  # in one program
@@ -52,6 +52,7 @@ Read = tuple[list[Node], Sequence[Value]]
 class Trace(NamedTuple):
     jaxpr: Jaxpr
     compiled: bool  # it is the body of a jit
+    arguments: Any
 
 
 def schedule(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Schedule:
@@ -69,7 +70,7 @@ def _is_compiled(f: Callable[..., Any]) -> bool:
 def trace(f: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
     """A compiled function knows its static arguments. Any other gets all but arrays and floats as they are."""
     if _is_compiled(f):
-        return Trace(f.trace(*args, **kwargs).jaxpr, compiled=True)
+        return Trace(f.trace(*args, **kwargs).jaxpr, compiled=True, arguments=(args, kwargs))
     leaves, tree = jax.tree.flatten((args, kwargs))
 
     def of_data(data: dict[int, Any]) -> list[Any]:
@@ -77,7 +78,7 @@ def trace(f: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         return [leaf for leaf in jax.tree.leaves(f(*positional, **named)) if isinstance(leaf, jax.Array)]
 
     data = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, _DATA)}
-    return Trace(jax.make_jaxpr(of_data)(data), compiled=False)
+    return Trace(jax.make_jaxpr(of_data)(data), compiled=False, arguments=(args, kwargs))
 
 
 def read(traced: Trace, *, optimised: bool) -> Schedule:
@@ -162,8 +163,8 @@ class _Reader:
             return self._group(eqn.params["calls"], iter(inputs))
         if eqn.primitive in (fence_p, keep_p):
             return [], inputs
-        if eqn.primitive is gate_p:
-            return [], [None]
+        if eqn.primitive is side_effect_p:
+            return [], [None] * len(eqn.outvars)
         site = source_lines.equation_site(eqn)
         match construct_of(eqn):
             case Jit(body):

@@ -49,6 +49,11 @@ class Channels:
         unsure = (parts for parts in self._parts.values() if any(one.times is None or one.from_any for one in parts))
         return {part for parts in unsure for part in parts}
 
+    def without_partner(self) -> list[Part]:
+        """One part of each channel on which only the run can tell what is posted, though nothing could match it."""
+        unsure = (parts for parts in self._parts.values() if all(part.times is None for part in parts))
+        return [parts[0] for parts in unsure if not all(_sides(parts).values())]
+
     def imbalance(self, part: Part) -> Imbalance | None:
         """That of the channel of `part`."""
         return _imbalance(self._parts[self._key(part)])
@@ -57,13 +62,19 @@ class Channels:
         return [found for parts in self._parts.values() if (found := _imbalance(parts))]
 
 
-def _imbalance(parts: Sequence[Part]) -> Imbalance | None:
-    if any(part.times is None for part in parts):
-        return None
+def _sides(parts: Sequence[Part]) -> dict[Hashable, list[Part]]:
+    """The parts by rank for a collective, and otherwise by direction."""
     collective = parts[0].role is Role.COLLECTIVE
     sides: dict[Hashable, list[Part]] = {key: [] for key in (parts[0].comm.members if collective else TRANSFERS)}
     for part in parts:
         sides[part.rank if collective else part.role].append(part)
+    return sides
+
+
+def _imbalance(parts: Sequence[Part]) -> Imbalance | None:
+    if any(part.times is None for part in parts):
+        return None
+    sides = _sides(parts)
     most, least = (pick(sides, key=lambda key: total(sides[key])) for pick in (max, min))
     if total(sides[most]) == total(sides[least]):
         return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenize_pass.analysis.simulator.mailboxes import Posting
 from tokenize_pass.ir.call import TRACED, Block, Call
+from tokenize_pass.primitives.chain import is_inexact
 
 SAME_TRANSFORMATIONS = "All ranks must apply the same transformations, and mark the same ops as passive."
 
@@ -42,9 +43,26 @@ def _of_passes(pair: tuple[Posting, Posting]) -> Mismatch | None:
     return Mismatch("transformation", "ops of different passes meet", pair, SAME_TRANSFORMATIONS)
 
 
+def _of_activity(pair: tuple[Posting, Posting], block: Block | None) -> Mismatch | None:
+    """The derivative of one op could otherwise be taken for that of another."""
+    for first, second in (pair, pair[::-1]):
+        if (
+            first.part.step.call.differentiated
+            and second.part.step.call.is_constant
+            and block
+            and is_inexact(block.dtype)
+        ):
+            problem = f"rank {first.part.rank} differentiates an op that is a constant to rank {second.part.rank}"
+            return Mismatch(
+                "transformation", problem, pair, f"{SAME_TRANSFORMATIONS} Use auto_order where they differ."
+            )
+    return None
+
+
 def in_transfer(send: Posting, receive: Posting) -> Mismatch | None:
     pair = send, receive
-    return _of_passes(pair) or _of_blocks(pair, send.part.step.call.operand, receive.part.step.call.result)
+    sent = send.part.step.call.operand
+    return _of_passes(pair) or _of_blocks(pair, sent, receive.part.step.call.result) or _of_activity(pair, sent)
 
 
 def _common_block(call: Call) -> Block | None:
@@ -70,7 +88,7 @@ def _of_collectives(pair: tuple[Posting, Posting]) -> Mismatch | None:
         return Mismatch("replicated", "only one rank counts the result once", pair, "Pass the same `replicated`.")
     if one.recvcounts is None and one.counts != other.counts:
         return Mismatch("counts", "the counts differ", pair)
-    return _of_blocks(pair, _common_block(one), _common_block(other))
+    return _of_blocks(pair, _common_block(one), _common_block(other)) or _of_activity(pair, one.operand)
 
 
 def _of_rows(sender: Posting, receiver: Posting) -> Mismatch | None:

@@ -1,0 +1,124 @@
+"""Finds the communicating loops that may end after another number of rounds on each rank.
+
+A loop's condition may rest on what a collective has made equal, and on inputs. Those are compared by their values,
+since a solver with local dot products is right on vectors that all ranks hold whole. Integers are taken to be a
+protocol between the ranks, and are not followed.
+"""
+
+from __future__ import annotations
+
+import collections
+import zlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tokenize_pass.analysis.comm_identity import Traits
+from tokenize_pass.analysis.report import Finding, Place
+from tokenize_pass.analysis.schedule.steps import Loop, Schedule, walk
+from tokenize_pass.ir.call import Call, Communicator, Site
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.jax_internals import jaxprs, source_lines
+from tokenize_pass.jax_internals.constructs import While, construct_of
+from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
+from tokenize_pass.primitives.chain import has_tangent, is_inexact
+from tokenize_pass.primitives.communication import calls_in
+from tokenize_pass.rewrite.dataflow import NOTHING, Dataflow, Facts
+
+_RECEIVED = "received by this rank alone"
+
+
+class LoopEnd(NamedTuple):
+    site: Site
+    comm: Communicator
+    inputs: frozenset[int] | None  # checksums of the values that decide it, or None if a message does
+
+
+class _Deciders(Dataflow):
+    """Its facts are `_RECEIVED` and positions in `values`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[Any] = []
+        self.loops: dict[Equation, Facts] = collections.defaultdict(frozenset)
+
+    def constant(self, value: Any) -> Facts:
+        if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) or not has_tangent(jax.typeof(value)):
+            return NOTHING
+        self.values.append(value)
+        return frozenset({len(self.values) - 1})
+
+    def op(self, eqn: Equation, call: Call, operand: Facts) -> Facts:
+        if call.comm.size == 1:
+            return operand
+        equal = call.kind.spec.same_on_all_ranks or call.kind is Kind.REPLICATE
+        return frozenset({_RECEIVED}) if call.result and is_inexact(call.result.dtype) and not equal else NOTHING
+
+    def decision(self, eqn: Equation, predicate: Facts) -> Facts:
+        if isinstance(construct_of(eqn), While):
+            self.loops[eqn] |= predicate
+        return predicate
+
+
+def _paired(jaxpr: Jaxpr, arguments: Any) -> dict[int, Any]:
+    """The floating-point arguments by their position among the jaxpr's inputs. A scalar may have been static."""
+    numbers = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, float, complex)
+    leaves = [
+        x for x in jax.tree.leaves(arguments) if isinstance(x, numbers) and is_inexact(getattr(x, "dtype", float))
+    ]
+    positions = [index for index, aval in enumerate(jaxpr.in_avals) if has_tangent(aval)]
+    if len(leaves) != len(positions):
+        leaves = [x for x in leaves if getattr(x, "ndim", 0)]
+        positions = [index for index in positions if jaxpr.in_avals[index].ndim]
+    return dict(zip(positions, leaves, strict=True)) if len(leaves) == len(positions) else {}
+
+
+def loop_ends(jaxpr: Jaxpr, arguments: Any) -> list[LoopEnd]:
+    if not any(eqn.effects and isinstance(construct_of(eqn), While) for eqn in jaxprs.equations_in(jaxpr)):
+        return []
+    deciders, given = _Deciders(), _paired(jaxpr, arguments)
+    deciders.follow(jaxpr, [deciders.constant(given[i]) if i in given else NOTHING for i in range(len(jaxpr.in_avals))])
+    ends = []
+    for eqn, facts in deciders.loops.items():
+        loop: Any = construct_of(eqn)
+        calls = [call for body in (loop.condition, loop.body) for call in calls_in(body) if call.comm.size > 1]
+        if calls:
+            checksums = (zlib.crc32(np.asarray(deciders.values[index]).tobytes()) for index in facts)
+            inputs = None if _RECEIVED in facts else frozenset(checksums)
+            ends.append(LoopEnd(source_lines.equation_site(eqn), calls[0].comm, inputs))
+    return ends
+
+
+def uneven_loops(
+    ends: Mapping[int, Sequence[LoopEnd]],
+    schedules: Mapping[int, Schedule],
+    traits: Mapping[int, Mapping[Communicator, Traits]],
+) -> Iterator[Finding]:
+    """All three are by rank in COMM_WORLD."""
+    seen: dict[tuple[Site, Hashable], dict[int, frozenset[Any]]] = collections.defaultdict(dict)
+    for rank, own in ends.items():
+        for end in own:
+            if end.comm in traits[rank]:
+                by_rank = seen[end.site, traits[rank][end.comm].likeness]
+                by_rank[rank] = by_rank.get(rank, frozenset()) | {end.inputs}
+    uneven = {
+        site: by_rank
+        for (site, _), by_rank in seen.items()
+        if len(set(by_rank.values())) > 1 or any(None in inputs for inputs in by_rank.values())
+    }
+    for site, by_rank in uneven.items():
+        loops = (
+            Place(rank, node)
+            for rank in by_rank
+            for node in walk(schedules[rank])
+            if isinstance(node, Loop) and node.rounds is None and node.site == site
+        )
+        if places := tuple({place.rank: place for place in loops}.values()):
+            message = (
+                f"the loop at {site} communicates, and ends on a value that differs between the ranks, so one may "
+                "leave it while another waits.\n  Make that value the same with an allreduce. A solver on vectors "
+                "that are shared out needs global dot products."
+            )
+            yield Finding("warning", "loop end", message, places)
