@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from harness.support import equations
 from jax import lax
+from jax.experimental import hijax
 from jax.extend.core import Primitive
 
 import tokenize_pass as tp
@@ -80,3 +81,30 @@ def test_the_table_reaches_every_public_primitive():
             used |= {eqn.primitive.name for eqn in equations(jax.make_jaxpr(f)(inputs(group)))}
     public = [value for module in (lax, lax.linalg, jax.random) for value in vars(module).values()]
     assert {one.name for one in public if isinstance(one, Primitive)} - used - set(OUT_OF_REACH.split()) == set()
+
+
+@pytest.mark.ranks(1)
+def test_unusual_arguments_and_settings():
+    x = jnp.ones(3)
+    assert tp.auto_order(lambda completion, token: tp.allreduce(completion + token))(completion=1, token=2) == 3
+    on_host = tp.auto_order(lambda x: jax.device_put(tp.allreduce(x), jax.memory.Space.Host))
+    assert jax.jit(on_host)(x).tolist() == [1] * 3
+    inner = jax.checkpoint(lambda a, b: tp.allreduce(a * b) ** 2, prevent_cse=(True, False))
+    assert jax.grad(tp.auto_order(jax.checkpoint(lambda x: inner(x, x).sum())))(x).tolist() == [4] * 3
+    with jax.debug_key_reuse(True):
+        draw = tp.auto_order(lambda key, i: tp.allreduce(jax.random.normal(jax.random.fold_in(key, i))))
+        key = jax.random.key(0)
+        assert draw(key, 1) != draw(key, 2)
+
+
+def test_high_level_primitive_that_hides_an_op_is_refused():
+    class Total(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+        def __init__(self, aval):
+            self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+            super().__init__()
+
+        def expand(self, x):
+            return tp.allreduce(x)
+
+    with pytest.raises(NotImplementedError, match=r"test_any_function\.py:\d+"):
+        tp.auto_order(lambda x: Total(jax.typeof(x))(x))(jnp.ones(1))

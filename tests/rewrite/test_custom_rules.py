@@ -13,9 +13,11 @@ from harness.support import (
     everyones,
 )
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy.sparse.linalg import cg, gmres
 
 import tokenize_pass as tp
+from tokenize_pass.jax_internals import custom_rules
 
 pytestmark = pytest.mark.ranks(3)
 
@@ -234,3 +236,115 @@ def test_custom_root_solves_for_its_tangent_on_the_tangent_chain():
 
     local = tp.auto_order(lambda x: root(x, shift))
     assert_same_gradient(local, lambda xs: root(xs, lambda u: jnp.roll(u, 1, 0)), everyones(2))
+
+
+def jacobi(apply, b, sweeps=40):
+    return lax.fori_loop(0, sweeps, lambda _, v: v + (b - apply(v)) / 7, 0 * b)
+
+
+def block_preconditioned(apply, b):
+    """The inner solve takes local dot products, but only of this rank's block."""
+    return lax.fori_loop(0, 40, lambda _, v: v + cg(lambda u: 7 * u, b - apply(v))[0], 0 * b)
+
+
+def gathering(apply, b):
+    """Richardson's iteration with the best step, from dot products of gathered vectors."""
+
+    def step(_, v):
+        r = b - apply(v)
+        whole, image = tp.allgather(r), tp.allgather(apply(r))
+        return v + jnp.vdot(whole, image) / (jnp.vdot(image, image) + 1e-30) * r
+
+    return lax.fori_loop(0, 12, step, 0 * b)
+
+
+@pytest.mark.parametrize("solver", [jacobi, block_preconditioned, gathering])
+def test_solver_that_is_valid_on_shared_out_vectors_keeps_its_cotangents(solver):
+    coupling = jnp.array([[1.0, 0.5, 0.0], [0.2, 1.0, 0.4], [0.0, 0.7, 1.0]])
+
+    @tp.auto_order
+    def local(b):
+        def matvec(v):
+            return 5 * v + tp.allreduce(v) / 3 + coupling[RANK] @ tp.allgather(v)
+
+        return RANK * jnp.sum(lax.custom_linear_solve(matvec, b, solver, solver) ** 2)
+
+    def whole(bs):
+        return jnp.arange(3) @ jnp.sum(jnp.linalg.solve(5 * jnp.eye(3) + 1 / 3 + coupling, bs) ** 2, 1)
+
+    assert_same_gradient(local, whole, everyones(2), rtol=2e-3)
+
+
+def until_converged(apply, b):
+    """Only its test of convergence takes a norm."""
+    return lax.while_loop(lambda v: jnp.linalg.norm(b - apply(v)) > 1e-4, lambda v: v + (b - apply(v)) / 12, 0 * b)
+
+
+@pytest.mark.parametrize("preconditioned", [False, True])
+def test_solver_for_whole_vectors_gets_equal_cotangents(preconditioned):
+    @tp.auto_order
+    def local(x):
+        def matvec(v):
+            return tp.allreduce(part(x) @ v)
+
+        b = jnp.arange(1.0, 5.0)
+        if preconditioned:
+            solution, _ = cg(matvec, b, M=lambda r: r / tp.allreduce(jnp.diag(part(x))), tol=1e-6)
+        else:
+            solution = lax.custom_linear_solve(matvec, b, until_converged, symmetric=True)
+        return RANK * jnp.sum(solution**2)
+
+    assert_same_gradient(local, lambda xs: 3 * solved_on_one_process(xs), everyones(4), rtol=5e-3)
+
+
+def test_cg_on_shared_out_vectors_is_refused():
+    local = tp.auto_order(lambda b: cg(lambda v: 3 * v - shift(v), b)[0].sum())
+    with pytest.raises(NotImplementedError, match=r"test_custom_rules\.py:\d+ takes local dot products"):
+        jax.make_jaxpr(jax.grad(local))(jnp.ones(4))
+
+
+def picky(accepted, reduce):
+    """Its rule raises unless exactly the `accepted` inputs are perturbed."""
+    f = jax.custom_vjp(lambda a, b, c: a + b + c)
+
+    def fwd(*args):
+        if tuple(arg.perturbed for arg in args) != accepted:
+            raise LookupError("not these")
+        return sum(arg.value for arg in args), None
+
+    f.defvjp(
+        fwd, lambda _, g: (reduce(jnp.zeros(()) if isinstance(g, SymbolicZero) else g), None, None), symbolic_zeros=True
+    )
+    return f
+
+
+def test_rule_that_takes_one_input_only_is_examined():
+    f = picky((True, False, False), tp.allreduce)
+    assert jax.grad(tp.auto_order(lambda x: f(x, 1.0, 1.0) if RANK else (f(x, 1.0, 1.0), 0.0)[1]))(1.0) == 2
+
+
+def test_rule_that_cannot_be_examined_may_hold_no_op():
+    silent, talking = (picky((True, True, False), reduce) for reduce in (jnp.negative, tp.allreduce))
+    assert jax.grad(tp.auto_order(lambda x: tp.allreduce(silent(x, x, 1.0))))(1.0) == -3
+    loss = tp.auto_order(lambda x: talking(x, x, 1.0))
+    assert loss(1.0) == 3
+    with pytest.raises(NotImplementedError, match=r"test_custom_rules\.py:\d+ communicates.*LookupError: not these"):
+        jax.grad(loss)(1.0)
+
+
+@pytest.mark.ranks(1)
+def test_a_change_in_jax_is_not_taken_for_a_silent_rule(monkeypatch):
+    monkeypatch.delattr(custom_rules, "run_custom_jvp")
+    with pytest.raises(AttributeError, match="run_custom_jvp"):
+        tp.auto_order(lambda x: jax.nn.relu(x)).trace(jnp.ones(7, jnp.float16))
+
+
+def test_optimize_remat():
+    moved = jax.custom_vjp(lambda x: shift(jnp.sin(x)))
+    moved.defvjp(
+        lambda x: (shift(jnp.sin(x)), jnp.cos(x)),
+        lambda slope, g: (tp.sendrecv(g, g, RIGHT, LEFT) * slope,),
+        optimize_remat=True,
+    )
+    local = tp.auto_order(lambda x: jnp.sum(jax.checkpoint(moved)(x) ** 2 * x))
+    assert_same_gradient(local, lambda xs: jnp.sum(jnp.roll(jnp.sin(xs), 1, 0) ** 2 * xs), everyones(2))

@@ -62,7 +62,6 @@ def integrated(field, y0, adjoint):
 
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint(), diffrax.BacksolveAdjoint()], ids=type)
 def test_diffrax(adjoint):
-    @tp.auto_order
     def field(y):
         if RANK == 0:
             tp.send(jnp.sin(y), 1)
@@ -93,6 +92,8 @@ def test_lineax_solve_hides_communication_and_is_refused():
     f = tp.auto_order(lambda x: lineax.linear_solve(lineax_operator(x), x, lineax.CG(1e-6, 1e-6)).value)
     with pytest.raises(NotImplementedError, match=r"linear_solve.*test_libraries\.py:\d+"):
         f.trace(jnp.ones(3))
+    with pytest.raises(NotImplementedError, match=r"`linear_solve` hides at .*test_libraries\.py:\d+"):
+        tp.check(f.__wrapped__, jnp.ones(3))
 
 
 def test_lineax_solver_inside_custom_linear_solve():

@@ -34,7 +34,7 @@ class Hooks(NamedTuple):
     adjust_solve_cotangents: Callable[[Sequence[Any], Sequence[Any], LinearSolve], Sequence[Any]]
     explain_failed_transpose: Callable[[Jaxpr, Exception], None]
     order_differentiated: Callable[[Function, bool, bool], Function]  # the function, has_aux, in reverse mode
-    review_marks: Callable[[Jaxpr], None]
+    review_marks: Callable[[Jaxpr, int], None]  # the linear function, and how many of its last inputs are tangents
 
 
 # Each wrapper gets the hooks and JAX's own function, and then that function's arguments.
@@ -58,7 +58,7 @@ def _linearize(hooks: Hooks, linearize: Function, f: Function, primals: Any, **o
     reverse = options.get("is_vjp", False)
     results = linearize(hooks.order_differentiated(f, options.get("has_aux", False), reverse), primals, **options)
     if reverse and EFFECT in (linear := results[2]).effects:
-        hooks.review_marks(linear)
+        hooks.review_marks(linear, len(primals))
     return results
 
 

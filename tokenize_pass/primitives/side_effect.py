@@ -42,9 +42,7 @@ def _run(body: Jaxpr, *operands: Any) -> list[Any]:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, body: Jaxpr) -> tuple[list[Any], list[Any]]:
     if nonzero(tangents[1:]) and (body.outvars or effect.has_side_effect(body.effects)):
         # JAX says why a callback has no derivative. A print needs none.
-        return jax.jvp(
-            functools.partial(_run, body), primals[1:], type(primals)(map(ad.instantiate_zeros, tangents[1:]))
-        )
+        return jax.jvp(functools.partial(_run, body), list(primals[1:]), list(map(ad.instantiate_zeros, tangents[1:])))
     outputs = side_effect_p.bind(*primals, body=body)
     return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
 
@@ -64,12 +62,16 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, body: 
 
 
 def _between_gates(token: Any, *operands: Any, body: Jaxpr) -> list[Any]:
-    def run() -> list[Any]:
-        outputs = _run(body, *operands)
-        _gate_p.bind()
-        return outputs
+    """The branches give a flag too, since XLA cannot compile a `cond` whose only result is a token."""
 
-    return lax.cond(_gate_p.bind(), run, lambda: [ad.zeros_like_aval(var.aval) for var in body.outvars])
+    def run() -> tuple[list[Any], Any]:
+        return _run(body, *operands), _gate_p.bind()
+
+    def skip() -> tuple[list[Any], Any]:
+        return [ad.zeros_like_aval(var.aval) for var in body.outvars], np.False_
+
+    outputs, _ = lax.cond(_gate_p.bind(), run, skip)
+    return list(outputs)
 
 
 def _lower_gate(ctx: mlir.LoweringRuleContext) -> list[Any]:

@@ -13,6 +13,7 @@ import enum
 import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
@@ -24,7 +25,7 @@ from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.jax_internals.constructs import LinearSolve, construct_of, is_custom_pullback
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
-from tokenize_pass.primitives.communication import calls_in
+from tokenize_pass.primitives.communication import call_of, calls_in
 from tokenize_pass.rewrite.dataflow import NOTHING, Dataflow, Facts, joined
 
 _SUMS = {"add", "add_any", "sub"}
@@ -197,8 +198,9 @@ def note_terms(primal: Jaxpr) -> None:
         _holds_data.update(terms.holds_data)
 
 
-def _mistakes_on(comm: Communicator, linear: Jaxpr) -> Facts:
-    inputs = [frozenset({_Input(var)}) for var in linear.invars]
+def _mistakes_on(comm: Communicator, linear: Jaxpr, tangents: int) -> Facts:
+    residuals = len(linear.invars) - tangents
+    inputs = [NOTHING] * residuals + [frozenset({_Input(var)}) for var in linear.invars[residuals:]]
     first = _Sorts(comm, {})
     first.follow(linear, inputs)
     # Until an op says otherwise, an argument that is marked anywhere counts once.
@@ -211,18 +213,29 @@ _warned: dict[Any, Any] = {}  # lets Python show each warning once
 _reviewed: weakref.WeakKeyDictionary[Jaxpr, dict[Any, list[Mistake]]] = weakref.WeakKeyDictionary()
 
 
-def mistakes_in(linear: Jaxpr) -> list[Mistake]:
+def _wiring(jaxpr: Jaxpr) -> Iterator[Any]:
+    """What a review of the jaxpr depends on, as parts of a key."""
+    numbers = {id(var): number for number, var in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive, call_of(eqn), *map(weakref.ref, jaxprs_in_params(eqn.params))
+        yield from (numbers.get(id(atom)) for atom in eqn.invars)
+        numbers.update({id(var): len(numbers) + index for index, var in enumerate(eqn.outvars)})
+    yield from (numbers.get(id(atom)) for atom in jaxpr.outvars)
+
+
+def mistakes_in(linear: Jaxpr, tangents: int) -> list[Mistake]:
     """Without `jax.jit` round it, each call of a gradient makes a new small jaxpr round the same large ones."""
-    bodies = [body for eqn in linear.eqns for body in jaxprs_in_params(eqn.params)]
-    known = _reviewed.setdefault(bodies[0], {}) if bodies else {}
-    key = (*map(id, bodies), *(eqn.primitive for eqn in linear.eqns), len(linear.invars), len(linear.outvars))
+    bodies = (body for eqn in linear.eqns if EFFECT in eqn.effects for body in jaxprs_in_params(eqn.params))
+    first = next(bodies, None)
+    known = {} if first is None else _reviewed.setdefault(first, {})
+    key = (tangents, *_wiring(linear))
     if key not in known:
         comms = {call.comm for call in calls_in(linear) if call.replicated and call.comm.size > 1}
-        known[key] = sorted(joined(_mistakes_on(comm, linear) for comm in comms))
+        known[key] = sorted(joined(_mistakes_on(comm, linear, tangents) for comm in comms))
     return known[key]
 
 
-def review_marks(linear: Jaxpr) -> None:
+def review_marks(linear: Jaxpr, tangents: int) -> None:
     """One wrong mark in a time loop shows at many places, so only the first is named."""
-    for mistake in mistakes_in(linear)[:1]:
+    for mistake in mistakes_in(linear, tangents)[:1]:
         warnings.warn_explicit(mistake.message, ScheduleWarning, mistake.site.file, mistake.site.line, registry=_warned)

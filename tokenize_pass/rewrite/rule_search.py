@@ -106,4 +106,7 @@ def traced_rule(eqn: Equation) -> Jaxpr | None:
             f"raised {cause}. Let it accept that, or put an op such as tp.replicate in the function itself."
         )
         custom_rules.trace_rules_inside(eqn, functools.partial(contexts.in_unexamined_rule, complaint))
+    elif eqn.params["symbolic_zeros"]:
+        # JAX traces it again for each pattern of zeros. Equinox's loops then differentiate their body, for its shapes.
+        custom_rules.trace_rules_inside(eqn, contexts.under_auto_order)
     return rule

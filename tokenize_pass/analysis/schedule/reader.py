@@ -39,7 +39,7 @@ from tokenize_pass.optimise.grouping import group_p
 from tokenize_pass.optimise.overlap import fence_p
 from tokenize_pass.optimise.pipeline import Passes, optimise
 from tokenize_pass.primitives.chain import keep_p
-from tokenize_pass.primitives.communication import Results, call_of, split_operands
+from tokenize_pass.primitives.communication import Results, call_of, calls_in, split_operands
 from tokenize_pass.primitives.side_effect import side_effect_p
 from tokenize_pass.rewrite.classify import hides_communication, uses_mpi4jax
 
@@ -86,9 +86,9 @@ def read(traced: Trace, *, optimised: bool) -> Schedule:
     if uses_mpi4jax(traced.jaxpr.effects):
         raise NotImplementedError("Calls of mpi4jax can be read only where auto_order takes them over. Decorate `f`.")
     for eqn in filter(hides_communication, jaxprs.equations_in(traced.jaxpr)):
+        site = next((call.site for call in calls_in(jaxprs.expansion_of(eqn))), source_lines.equation_site(eqn))
         raise NotImplementedError(
-            f"cannot read the communication that `{eqn.primitive.name}` hides at {source_lines.equation_site(eqn)}. "
-            "Move it out."
+            f"cannot read the communication that `{eqn.primitive.name}` hides at {site}. Move it out."
         )
     passes = None if optimised else ()
     jaxpr = optimise(traced.jaxpr, passes) if traced.compiled else traced.jaxpr
