@@ -287,6 +287,12 @@ def test_a_loop_that_ends_on_a_value_of_its_own_rank_warns(name):
     assert not report.proved
 
 
+def test_a_constant_of_a_helper_in_a_loop_is_followed_to_an_end():
+    helper = jax.jit(lambda x: x * np.arange(3.0))
+    report = report_of(lambda rank, size, x: until_small(lambda x: helper(tp.scan(x)) + x, x), jnp.ones(3))
+    assert [finding.kind for finding in report.warnings] == ["loop end"]
+
+
 def test_derivatives_of_different_ops_that_would_meet_are_an_error():
     def f(rank, size, x):
         return jax.grad(lambda x: sum(tp.allreduce(x if rank == owner else 0.0) for owner in range(size)))(x[0])

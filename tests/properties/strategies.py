@@ -157,6 +157,8 @@ class Drawing:
         callbacks = self.law in RUN_ONCE and self.one_in(3)
         # JAX has no io_callback in a checkpoint, or in a cond that is batched.
         excluded = self.excluded | ({"checkpoint", *["cond", "switch"] * ("vmap" in self.law)} if callbacks else set())
+        if callbacks and self.spmd and "grad" in self.law:
+            excluded |= {"scan", "fori_loop"}  # JAX hoists a constant op out of them, with a warning
         outer = self.pick(["jit"] * 4 + ["auto_order"] * 4 + ["nothing"])
         return Code(
             self.wrapped(outline, excluded, inert),

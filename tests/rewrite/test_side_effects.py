@@ -104,3 +104,16 @@ def test_batched_callback_and_a_print_of_a_differentiated_value():
     assert jax.vmap(jax.grad(f))(jnp.arange(2.0)).tolist() == [0, 2 * SIZE]
     jax.effects_barrier()
     assert seen == [0, 1]
+
+
+def test_an_op_that_jax_hoists_past_a_callback_under_spmd_warns():
+    @tp.auto_order(spmd=True)
+    def loss(x):
+        def step(x, _):
+            io_callback(lambda: None, None)
+            return x * tp.allreduce(1), None
+
+        return lax.scan(step, x, length=2)[0]
+
+    with pytest.warns(tp.ScheduleWarning, match="ahead of the side effects"):
+        assert jax.grad(loss)(1.0) == SIZE**2

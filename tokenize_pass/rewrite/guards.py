@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend.core import jaxprs_in_params
 
+from tokenize_pass.ir.warning import ScheduleWarning
+from tokenize_pass.jax_internals import effect
 from tokenize_pass.jax_internals.constructs import Scan, While
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
@@ -49,6 +51,13 @@ def refuse_hoisting(scan: Scan) -> None:
                 f"{call.name} at {call.site} is the same in every round of a scan that is being differentiated outside "
                 "auto_order, so JAX would run it only once. Decorate the function that is given to jax.grad with "
                 "auto_order."
+            )
+        if effect.has_side_effect(scan.body.effects):
+            warnings.warn_explicit(
+                f"{call.name} is the same in every round of a scan that is being differentiated, so JAX runs it once, "
+                "ahead of the side effects in the loop. To keep their order, use auto_order without spmd=True.",
+                ScheduleWarning,
+                *call.site,
             )
 
 

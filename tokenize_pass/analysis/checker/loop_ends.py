@@ -37,18 +37,18 @@ class LoopEnd(NamedTuple):
 
 
 class _Deciders(Dataflow):
-    """Its facts are `_RECEIVED` and positions in `values`."""
+    """Its facts are `_RECEIVED` and keys of `values`. A value keeps its key, or a loop's facts would grow for ever."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: list[Any] = []
+        self.values: dict[int, Any] = {}
         self.loops: dict[Equation, Facts] = collections.defaultdict(frozenset)
 
     def constant(self, value: Any) -> Facts:
         if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) or not has_tangent(jax.typeof(value)):
             return NOTHING
-        self.values.append(value)
-        return frozenset({len(self.values) - 1})
+        self.values[id(value)] = value
+        return frozenset({id(value)})
 
     def op(self, eqn: Equation, call: Call, operand: Facts) -> Facts:
         if call.comm.size == 1:
@@ -85,7 +85,7 @@ def loop_ends(jaxpr: Jaxpr, arguments: Any) -> list[LoopEnd]:
         loop: Any = construct_of(eqn)
         calls = [call for body in (loop.condition, loop.body) for call in calls_in(body) if call.comm.size > 1]
         if calls:
-            checksums = (zlib.crc32(np.asarray(deciders.values[index]).tobytes()) for index in facts)
+            checksums = (zlib.crc32(np.asarray(deciders.values[key]).tobytes()) for key in facts)
             inputs = None if _RECEIVED in facts else frozenset(checksums)
             ends.append(LoopEnd(source_lines.equation_site(eqn), calls[0].comm, inputs))
     return ends
