@@ -14,7 +14,6 @@ namespace ffi = xla::ffi;
 using Words = ffi::Span<const std::int64_t>;
 
 std::atomic<bool> busy{false};
-thread_local bool inside_handler = false;
 
 // MPI may refuse null or equal pointers even for no bytes, and XLA gives those for empty arrays.
 alignas(16) std::byte no_operand[16], no_result[16];
@@ -26,6 +25,7 @@ Op MakeOp(const Call& call) {
   op.derivative = call.derivative;
   op.operand_text = static_cast<std::int32_t>(call.operand_text);
   op.result_text = static_cast<std::int32_t>(call.result_text);
+  op.bytes = std::max(call.operand_bytes, call.result_bytes);
   std::copy_n(call.fields, kFieldCount, op.fields);
   op.call = &call;
   op.in = no_operand;
@@ -70,7 +70,7 @@ ffi::Error Handle(Words words, ffi::RemainingArgs operands, ffi::RemainingRets r
   }
   static std::vector<Op>& ops = *new std::vector<Op>;
   ffi::Error outcome;
-  inside_handler = true;
+  must_not_wait_for_calls = true;
   try {
     Decode(words, operands, results, ops);
     run(ops);
@@ -78,7 +78,7 @@ ffi::Error Handle(Words words, ffi::RemainingArgs operands, ffi::RemainingRets r
     outcome = Fail(error.what());
   }
   watchdog::Leave();
-  inside_handler = false;
+  must_not_wait_for_calls = false;
   busy.store(false, std::memory_order_release);
   return outcome;
 }
@@ -109,7 +109,5 @@ void* CpuHandler() { return reinterpret_cast<void*>(kOnCpu); }
 void* CudaHandler() { return reinterpret_cast<void*>(kOnCuda); }
 
 void* FenceHandler() { return reinterpret_cast<void*>(kFence); }
-
-bool InsideHandler() { return inside_handler; }
 
 }  // namespace tokenize_pass

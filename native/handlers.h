@@ -14,7 +14,4 @@ void* FenceHandler();
 // Set when a handler returns an error, which poisons the token that Python carries.
 inline std::atomic<bool> failed{false};
 
-// Whether the calling thread is inside a handler, as it may be when MPI runs a callback.
-bool InsideHandler();
-
 }  // namespace tokenize_pass

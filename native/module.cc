@@ -4,13 +4,16 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
+#include "base/byte_range.h"
 #include "base/tags.h"
 #include "cuda/cuda_staging.h"
 #include "handlers.h"
 #include "monitor/debug.h"
+#include "monitor/ending.h"
+#include "monitor/interrupts.h"
 #include "monitor/watchdog.h"
-#include "mpi/byte_range.h"
 #include "mpi/reducers.h"
 
 namespace tokenize_pass {
@@ -45,17 +48,23 @@ void LoadMpi(const std::string& mpi4py_path, const std::map<std::string, std::ui
   library.world = library.handles.at("COMM_WORLD");
   library.byte = library.handles.at("BYTE");
   world_rank = constant("world_rank");
+  watchdog::may_inquire = constant("thread_multiple");
   mpi::Load(mpi4py_path);
+  static std::once_flag installed;
+  std::call_once(installed, ending::Install);
 }
 
 std::vector<std::int64_t> EncodeCall(const py::kwargs& values) {
   const auto word = [&](const char* name) { return values[name].cast<std::int64_t>(); };
   const auto fields = values["fields"].cast<std::array<std::int64_t, kFieldCount>>();
   const auto counts = values["counts"].cast<std::vector<std::int64_t>>();
+  const auto array = [&](const char* name) {
+    const auto [dtype_text, leaves_text, activity] = values[name].cast<std::array<std::int64_t, 3>>();
+    return Array{dtype_text, leaves_text, activity};
+  };
   Call call{};
   call.kind = FromName<Kind>(kKindNames, values["kind"]);
   call.phase = FromName<Phase>(kPhaseNames, values["phase"]);
-  call.comm = word("comm");
   call.comm_size = word("comm_size");
   call.reducer = word("reducer");
   std::copy(fields.begin(), fields.end(), call.fields);
@@ -64,6 +73,10 @@ std::vector<std::int64_t> EncodeCall(const py::kwargs& values) {
   call.result_bytes = word("result_bytes");
   call.operand_text = word("operand_text");
   call.result_text = word("result_text");
+  call.operand = array("operand");
+  call.result = array("result");
+  call.signature_hash = word("signature_hash");
+  call.imbalance = word("imbalance");
   call.signature_text = word("signature_text");
   call.status = word("status");
   call.reverse = word("reverse");
@@ -91,14 +104,15 @@ PYBIND11_MODULE(_native, module) {
   module.def("fence_handler", [] { return py::capsule(FenceHandler()); });
   module.def("load_mpi", LoadMpi);
   module.def("max_tag", MaxUserTag);
-  module.def("add_communicator", [](std::uintptr_t handle, std::string name, int rank, int size, bool is_private) {
-    return AddCommunicator({handle}, std::move(name), rank, size, is_private);
+  module.def("add_communicator", [](std::uintptr_t handle, std::uintptr_t side, std::string name, int rank,
+                                    std::vector<int> members, std::uint64_t key) {
+    return AddCommunicator({handle}, {side}, std::move(name), rank, std::move(members), key);
   });
   module.def("mark_freed", [](std::int64_t id) {
     if (Communicator* comm = FindCommunicator(id)) comm->freed = true;
   });
   module.def("mark_finalized", [] { finalized = true; });
-  module.def("inside_handler", InsideHandler);
+  module.def("must_not_wait_for_calls", [] { return must_not_wait_for_calls; });
   module.def("text_id", AddText);
   module.def("reducer_id", ReducerId);
   module.def("encode_call", EncodeCall);
@@ -106,7 +120,14 @@ PYBIND11_MODULE(_native, module) {
   module.def("clear_failure", [] { failed = false; });
   module.def("configure_watchdog", watchdog::Configure);
   module.def("set_logging", [](bool on) { debug::logs = on; });
-  module.def("set_comparing", [](bool on) { debug::compares = on; });
+  module.def("set_scrutiny", [](py::str name) { scrutiny = FromName<Scrutiny>(kScrutinyNames, name); });
+  module.def("use_inquiry_channel", [](std::uintptr_t handle) { inquiry::UseChannel({handle}); });
+  module.def("enter_import", watchdog::EnterImport);
+  module.def("leave_import", watchdog::Leave);
+  module.def("listen_for_interrupts", [](bool interactive) {
+    interrupts::interactive = interactive;
+    interrupts::Listen();
+  });
   module.def("query_cuda_support", mpi::QueryCudaSupport);
   module.def("set_device_pointers", [](bool on) { cuda::mpi_takes_device_pointers = on; });
   module.def("set_count_limit", SetCountLimit);

@@ -37,6 +37,7 @@ from tokenize_pass.ops.blocking import (
     sendrecv,
 )
 from tokenize_pass.ops.nonblocking import Request, iallreduce, irecv, isend, wait
+from tokenize_pass.ops.private import private
 from tokenize_pass.patterns.halo import halo_exchange
 from tokenize_pass.primitives.contexts import passive
 from tokenize_pass.runtime.devices import use_local_gpu
@@ -72,6 +73,7 @@ __all__ = [
     "irecv",
     "isend",
     "passive",
+    "private",
     "recv",
     "reduce",
     "reduce_scatter",

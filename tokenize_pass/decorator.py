@@ -14,6 +14,7 @@ import jax
 
 from tokenize_pass.jax_internals import effect, jaxprs
 from tokenize_pass.rewrite.order import run_ordered
+from tokenize_pass.runtime import ahead_of_time
 from tokenize_pass.runtime.dispatch import Dispatcher
 
 P = ParamSpec("P")
@@ -78,8 +79,9 @@ class Ordered(Generic[P, R]):
         return self._nested.trace(*args, **kwargs)  # type: ignore[no-any-return]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """As `jax.jit(f).lower`. What it compiles to is dispatched as a function with effects is: more slowly."""
-        return self.trace(*args, **kwargs).lower()
+        """As `jax.jit(f).lower`."""
+        plain = self.trace(*args, **kwargs).lower()
+        return ahead_of_time.Lowered(plain, self._outermost, self._outermost.trace(args, kwargs))
 
 
 @overload

@@ -39,7 +39,7 @@ def failed_ops() -> list[str]:
     return [name for name, (result, expected) in checks.items() if not np.array_equal(result, expected)]
 
 
-# The programs below are only traced or lowered. Each gives True if its patch has done its work.
+# The programs below send nothing. Each gives True if its patch has done its work.
 
 
 def _is_refused(words: str, f: Callable[..., Any], x: Any = 1.0) -> bool:
@@ -121,6 +121,20 @@ def _names_nonlinear_op() -> bool:
     return _is_refused("jax.vjp", lambda x: jax.linear_transpose(auto_order(lambda v: v * allreduce(2)), x)(x))
 
 
+def _does_not_run_again() -> bool:
+    try:
+        with jax.debug_nans(True):
+            jax.jit(lambda: recv(0.0, MPI.PROC_NULL) / 0)()
+    except FloatingPointError as error:
+        return "not run again" in str(error)
+    return False
+
+
+def _runs_twice() -> bool:
+    compiled = jax.jit(lambda x: x + recv(x, MPI.PROC_NULL)).lower(jnp.ones(())).compile()
+    return all(compiled(jnp.ones(())) == 1 for _ in range(2))
+
+
 PROGRAMS: Final[dict[str, Callable[[], bool]]] = {
     "lowering of a function": _posts_dtypes_together,
     "jax.jvp": lambda: _differentiates_constant(lambda f: lambda x: jax.jvp(f, (x,), (x,))),
@@ -135,6 +149,8 @@ PROGRAMS: Final[dict[str, Callable[[], bool]]] = {
     "transposition of custom_linear_solve": _examines_transposed_solve,
     "rounding of a checkpoint's residuals": _saves_complex_message,
     "transposition of jit": _names_nonlinear_op,
+    "execution of a program": _does_not_run_again,
+    "call of a compiled function": _runs_twice,
 }
 
 

@@ -13,7 +13,7 @@ from tokenize_pass.optimise.pipeline import chosen_passes, optimise
 from tokenize_pass.primitives import derivatives
 from tokenize_pass.rewrite import guards, inner_derivatives, interpreter, mark_review, solve_cotangents
 from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve, side_effects
-from tokenize_pass.runtime import dispatch, eager, shutdown
+from tokenize_pass.runtime import dispatch, eager, interrupts, shutdown
 
 HOOKS = patches.Hooks(
     prepare_for_lowering=lambda jaxpr: optimise(_takeover.refuse_two_orders(jaxpr)),
@@ -25,6 +25,7 @@ HOOKS = patches.Hooks(
     explain_failed_transpose=guards.explain_failed_transpose,
     order_differentiated=inner_derivatives.order_differentiated,
     review_marks=mark_review.review_marks,
+    run_in_order=dispatch.run_in_order,
 )
 
 
@@ -47,10 +48,11 @@ def install() -> None:
     # A misspelt setting is refused now.
     chosen_passes()
     library.set_logging(bool(settings.switch("TOKENIZE_PASS_DEBUG")))
-    # The only step that communicates: all ranks duplicate COMM_WORLD.
-    communicators.make_default()
-    # From here on, `check` can tell the user's duplicates of COMM_WORLD apart.
-    comm_identity.count_copies_of_world()
     # Calls that JAX has dispatched must end before their communicator is freed, and before the process ends.
     communicators.before_release.append(dispatch.wait_quietly)
     shutdown.install()
+    interrupts.install()
+    # The only step that communicates: all ranks duplicate COMM_WORLD.
+    communicators.make_default(source_lines.importing_site(), interrupts.is_interactive())
+    # From here on, `check` can tell the user's duplicates of COMM_WORLD apart.
+    comm_identity.count_copies_of_world()

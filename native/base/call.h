@@ -39,19 +39,33 @@ enum class Phase : std::int64_t { kWhole, kStart, kWait };
 inline constexpr const char* kPhaseNames[] = {"whole", "start", "wait"};
 
 // The order of an envelope's entries.
-enum Field { kSource, kRecvtag, kDest, kSendtag, kRoot, kSite, kFieldCount };
+enum Field { kSource, kRecvtag, kDest, kSendtag, kRoot, kSite, kComm, kFieldCount };
+
+// Whether a derivative of the op will follow on this rank. On a chain, a custom rule may or may not send one.
+enum class Activity : std::int8_t { kConstant, kEither, kDifferentiated };
+
+// What the ranks compare of an operand or a result.
+struct Array {
+  std::int64_t dtype_text;
+  std::int64_t leaves_text;  // such as "float32[5] with leaves [2] [3]"
+  std::int64_t activity_word;
+
+  Activity activity() const { return static_cast<Activity>(activity_word); }
+};
 
 struct Call {
   Kind kind;
   Phase phase;
-  std::int64_t comm;
   std::int64_t comm_size;
   std::int64_t reducer;  // see reducers.h; -1 if nothing is reduced
   std::int64_t fields[kFieldCount];
   std::int64_t traced;                       // bit f is set if field f comes from the envelope
   std::int64_t operand_bytes, result_bytes;  // -1 if there is no such array
   std::int64_t operand_text, result_text;    // ids of texts such as "float32[3]"
-  std::int64_t signature_text;               // what all ranks of a collective must agree on
+  Array operand, result;
+  std::int64_t signature_hash;  // of what all ranks of a collective must agree on, apart from the root
+  std::int64_t signature_text;  // the same in words, with shapes and leaves
+  std::int64_t imbalance;       // of an alltoallv's counts: the sum over ranks is 0 if they meet
   std::int64_t status, reverse, derivative;
   std::int64_t count_words;
 

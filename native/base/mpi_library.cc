@@ -72,21 +72,23 @@ void Backoff::Pause() {
   if (rounds_ < kSpinRounds) {
     ++rounds_;
   } else {
+    if (wait_ == Wait::kInterruptible && break_waits) throw Interrupted();
+    ++yields;
     sched_yield();
   }
 }
 
-int Await(Handle& request, Status& status) {
-  for (Backoff backoff;; backoff.Pause()) {
+int Await(Handle& request, Status& status, Wait wait) {
+  for (Backoff backoff(wait);; backoff.Pause()) {
     int done = 0;
     int code = Test.Try(&request, &done, &status);
     if (code || done) return code;
   }
 }
 
-void Await(Handle& request) {
+void Await(Handle& request, Wait wait) {
   Status status;
-  if (int code = Await(request, status)) Test.Throw(code);
+  if (int code = Await(request, status, wait)) Test.Throw(code);
 }
 
 }  // namespace tokenize_pass::mpi

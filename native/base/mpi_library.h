@@ -4,6 +4,7 @@
 // prototype that matches, so one binary follows each platform's calling convention.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -111,6 +112,8 @@ using UserFunction = void(void* in, void* inout, int* count, void* datatype);
 inline Function<Handle, int> Abort{"MPI_Abort"};
 inline Function<int, int*> Error_class{"MPI_Error_class"};
 inline Function<int, char*, int*> Error_string{"MPI_Error_string"};
+inline Function<void*, void*, int*, void*> Comm_create_keyval{"MPI_Comm_create_keyval"};
+inline Function<Handle, int, void*> Comm_set_attr{"MPI_Comm_set_attr"};
 inline Function<UserFunction*, int, Handle*> Op_create{"MPI_Op_create"};
 
 inline Function<int, Handle, Handle*> Type_contiguous{"MPI_Type_contiguous"};
@@ -120,6 +123,7 @@ inline Function<Handle*> Type_free{"MPI_Type_free"};
 
 inline Function<In, int, Handle, int, int, Handle, Handle*> Isend{"MPI_Isend"};
 inline Function<Out, int, Handle, int, int, Handle, Handle*> Irecv{"MPI_Irecv"};
+inline Function<Out, int, Handle, int, int, Handle, Status*> Recv{"MPI_Recv"};
 inline Function<int, int, Handle, int*, Handle*, Status*> Improbe{"MPI_Improbe"};
 inline Function<Out, int, Handle, Handle*, Handle*> Imrecv{"MPI_Imrecv"};
 inline Function<Handle*, int*, Status*> Test{"MPI_Test"};
@@ -128,11 +132,11 @@ inline Function<const Status*, Handle, int*> Get_count{"MPI_Get_count"};
 inline Function<const Status*, Handle, std::int64_t*> Get_elements_x{"MPI_Get_elements_x"};
 
 inline Function<Handle> Barrier{"MPI_Barrier"};
+inline Function<Handle, Handle*> Ibarrier{"MPI_Ibarrier"};
 inline Function<Out, int, Handle, int, Handle> Bcast{"MPI_Bcast"};
 inline Function<In, int, Handle, Out, int, Handle, int, Handle> Gather{"MPI_Gather"};
 inline Function<In, int, Handle, Out, int, Handle, int, Handle> Scatter{"MPI_Scatter"};
 inline Function<In, int, Handle, Out, int, Handle, Handle> Allgather{"MPI_Allgather"};
-inline Function<In, int, Handle, Out, int, Handle, Handle, Handle*> Iallgather{"MPI_Iallgather"};
 inline Function<In, int, Handle, Out, int, Handle, Handle> Alltoall{"MPI_Alltoall"};
 inline Function<In, int, Handle, Out, Ints, Ints, Handle, int, Handle> Gatherv{"MPI_Gatherv"};
 inline Function<In, Ints, Ints, Handle, Out, int, Handle, int, Handle> Scatterv{"MPI_Scatterv"};
@@ -147,17 +151,32 @@ inline Function<In, Out, Ints, Handle, Handle, Handle> Reduce_scatter{"MPI_Reduc
 inline Function<In, Out, int, Handle, Handle, Handle> Scan{"MPI_Scan"};
 inline Function<In, Out, int, Handle, Handle, Handle> Exscan{"MPI_Exscan"};
 
+// A wait may be broken only if MPI holds none of XLA's buffers.
+enum class Wait { kToTheEnd, kInterruptible };
+
+class Interrupted : public std::runtime_error {
+ public:
+  Interrupted() : std::runtime_error("it was interrupted") {}
+};
+
+// Set by the watchdog until the op has been left. An interruptible wait then throws `Interrupted`.
+inline std::atomic<bool> break_waits{false};
+// Grows for as long as a wait polls.
+inline std::atomic<std::uint64_t> yields{0};
+
 // Spins at first, then lets other processes run: the peer may be waiting for this core.
 class Backoff {
  public:
+  explicit Backoff(Wait wait = Wait::kToTheEnd) : wait_(wait) {}
   void Pause();
 
  private:
+  const Wait wait_;
   int rounds_ = 0;
 };
 
 // Completes a request and returns MPI's error code.
-int Await(Handle& request, Status& status);
-void Await(Handle& request);
+int Await(Handle& request, Status& status, Wait wait = Wait::kToTheEnd);
+void Await(Handle& request, Wait wait = Wait::kToTheEnd);
 
 }  // namespace tokenize_pass::mpi

@@ -64,7 +64,7 @@ void Resolve(Op& op) {
   for (int field = 0; field < kFieldCount; ++field) {
     if (call.traced >> field & 1) op.fields[field] = op.envelope[field];
   }
-  op.comm = FindCommunicator(call.comm);
+  op.comm = FindCommunicator(op.fields[kComm]);
   if (!op.comm || op.comm->size != call.comm_size) {
     throw OpError(op, "the function was traced in another process, whose communicators do not exist here");
   }

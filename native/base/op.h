@@ -22,6 +22,7 @@ struct Summary {
   Communicator* comm;
   int fields[kFieldCount];
   std::int32_t operand_text, result_text;
+  std::int64_t bytes;  // of the larger of its arrays
 };
 
 struct Op : Summary {
@@ -39,6 +40,9 @@ struct Op : Summary {
 class Memory {
  public:
   virtual void Copy(void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); }
+  // For a message that is copied behind its label.
+  virtual void Read(void* host, const void* from, std::size_t bytes) { std::memcpy(host, from, bytes); }
+  virtual void Write(void* to, const void* host, std::size_t bytes) { std::memcpy(to, host, bytes); }
   virtual void Zero(void* to, std::size_t bytes) { std::memset(to, 0, bytes); }
   // Whether `op.in` may be read yet. Only in a group can it be late.
   virtual bool HasOperand(const Op&) { return true; }

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 namespace tokenize_pass {
@@ -10,6 +11,8 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::deque<Communicator> communicators;
+  std::unordered_map<std::uint64_t, Ledger> ledgers;
+  std::set<std::vector<int>> groups;
   std::unordered_map<std::int64_t, std::string> texts;
 };
 
@@ -22,17 +25,39 @@ std::uint32_t Fnv1a(const std::string& text) {
   return hash;
 }
 
+// Above the keys of private communicators, which count up from 1.
+std::uint64_t KeyOf(const std::vector<int>& members) {
+  std::uint64_t hash = 14695981039346656037u;
+  for (int member : members) hash = (hash ^ static_cast<std::uint32_t>(member)) * 1099511628211u;
+  return hash | std::uint64_t{1} << 63;
+}
+
 }  // namespace
 
-std::int64_t AddCommunicator(mpi::Handle handle, std::string name, int rank, int size, bool is_private) {
+std::int64_t AddCommunicator(mpi::Handle handle, mpi::Handle side, std::string name, int rank, std::vector<int> members,
+                             std::uint64_t key) {
   std::lock_guard lock(registry.mutex);
   Communicator& comm = registry.communicators.emplace_back();
   comm.handle = handle;
+  comm.side = side;
   comm.name = std::move(name);
   comm.rank = rank;
-  comm.size = size;
-  comm.is_private = is_private;
+  comm.size = static_cast<int>(members.size());
+  comm.is_private = key != 0;
+  if (!key) key = KeyOf(members);
+  comm.ledger = &registry.ledgers[key];
+  if (!comm.ledger->members) {
+    comm.ledger->key = key;
+    comm.ledger->rank = rank;
+    comm.ledger->members = &*registry.groups.insert(std::move(members)).first;
+  }
   return static_cast<std::int64_t>(registry.communicators.size()) - 1;
+}
+
+Ledger* FindLedger(std::uint64_t key) {
+  std::lock_guard lock(registry.mutex);
+  const auto found = registry.ledgers.find(key);
+  return found == registry.ledgers.end() ? nullptr : &found->second;
 }
 
 Communicator* FindCommunicator(std::int64_t id) {
@@ -48,10 +73,10 @@ std::int32_t AddText(const std::string& text) {
   }
 }
 
-std::string Text(std::int64_t id) {
+std::string Text(std::int64_t id, const std::string& unknown) {
   std::lock_guard lock(registry.mutex);
   auto found = registry.texts.find(id);
-  return found == registry.texts.end() ? "<unknown>" : found->second;
+  return found == registry.texts.end() ? unknown : found->second;
 }
 
 }  // namespace tokenize_pass

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "base/pool.h"
-#include "monitor/debug.h"
+#include "monitor/claim.h"
 #include "mpi/collectives.h"
 #include "mpi/execute.h"
 
@@ -68,7 +68,7 @@ void ReclaimLoans() {
 }
 
 bool PassesDevicePointers(const Op& op) {
-  if (!mpi_takes_device_pointers || debug::compares || op.phase != Phase::kWhole) return false;
+  if (!mpi_takes_device_pointers || scrutiny == Scrutiny::kDebug || op.phase != Phase::kWhole) return false;
   return op.call->reducer < 0 || MpiCanReduceOnDevice(op);
 }
 
@@ -128,6 +128,18 @@ class Staging final : public Memory {
     if (!direct_ || !bytes) return Memory::Copy(to, from, bytes);
     driver_.cuMemcpyDtoDAsync(OnDevice(to), OnDevice(from), bytes, stream_);
     driver_.cuStreamSynchronize(stream_);  // MPI reads the copy next
+  }
+
+  void Read(void* host, const void* from, std::size_t bytes) override {
+    if (!direct_ || !bytes) return Memory::Read(host, from, bytes);
+    const void* pinned = ToHost(from, bytes);
+    driver_.cuStreamSynchronize(stream_);
+    std::memcpy(host, pinned, bytes);
+  }
+
+  void Write(void* to, const void* host, std::size_t bytes) override {
+    if (!direct_ || !bytes) return Memory::Write(to, host, bytes);
+    driver_.cuMemcpyHtoDAsync(OnDevice(to), std::memcpy(Borrow(bytes), host, bytes), bytes, stream_);
   }
 
   void Zero(void* to, std::size_t bytes) override {

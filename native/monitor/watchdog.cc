@@ -10,6 +10,8 @@
 #include <mutex>
 #include <thread>
 
+#include "monitor/interrupts.h"
+
 namespace tokenize_pass::watchdog {
 namespace {
 
@@ -18,6 +20,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kTick = std::chrono::milliseconds(100);
 constexpr std::uint64_t kRemembered = 8;
 constexpr double kInterruptGrace = 1;  // seconds for an op to finish after Ctrl-C, so that Python can handle it
+constexpr double kInquireAfter = 1;    // seconds
+constexpr auto kLinger = std::chrono::seconds(5);
 constexpr int kTimeoutStatus = 124;
 constexpr int kInterruptStatus = 128 + SIGINT;
 
@@ -30,8 +34,7 @@ std::mutex history_mutex;
 History history;
 std::atomic<const Summary*> current{nullptr};
 std::atomic<double> report_seconds{0}, timeout_seconds{0};
-std::atomic<bool> interrupted{false};
-struct sigaction python_action;
+bool retired = false;  // guarded by `history_mutex`
 
 double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
@@ -40,18 +43,101 @@ History Snapshot() {
   return history;
 }
 
+std::string Name(const Summary& op) {
+  if (op.comm) return Describe(op);
+  return "the import of tokenize_pass, at " + Text(op.fields[kSite]) +
+         ", for a rank that has not got there or has failed before";
+}
+
 std::string Report(const History& seen, double seconds) {
   const std::uint64_t last = seen.count - 1;
   std::string text = Join("tokenize_pass: rank ", world_rank, " has waited ", std::fixed, std::setprecision(0), seconds,
-                          " s in ", Describe(seen.ops[last % kRemembered]), "\n");
-  if (last > 0) text += "  The ops before it, oldest first:\n";
+                          " s in ", Name(seen.ops[last % kRemembered]), "\n");
+  std::string earlier;
   for (std::uint64_t i = seen.count - std::min(seen.count, kRemembered); i < last; ++i) {
-    text += "    " + Describe(seen.ops[i % kRemembered]) + "\n";
+    if (seen.ops[i % kRemembered].comm) earlier += "    " + Describe(seen.ops[i % kRemembered]) + "\n";
   }
+  if (!earlier.empty()) text += "  The ops before it, oldest first:\n" + earlier;
   return text;
 }
 
-[[noreturn]] void EndJob(const std::string& report, const char* reason, int status) {
+// One op's wait, as the thread sees it.
+class Vigil {
+ public:
+  explicit Vigil(const History& seen) : seen_(seen) {}
+
+  bool Concerns(const History& now) const { return now.count == seen_.count; }
+
+  void Tick(bool interrupted) {
+    const double waited = SecondsSince(since_), timeout = timeout_seconds;
+    if (interrupted) OnInterrupt();
+    if (interrupt_ && SecondsSince(*interrupt_) >= kInterruptGrace) OnIgnoredInterrupt(waited);
+    if (timeout > 0 && waited >= std::max(timeout, 0.05)) {
+      EndJob(Report(seen_, waited), "TOKENIZE_PASS_TIMEOUT has passed", kTimeoutStatus);
+    }
+    if (waited >= kInquireAfter) {
+      if (const auto reason = Inquire()) EndJob(Report(seen_, waited), *reason, 1);
+    }
+    if (!reported_ && waited >= report_seconds) {
+      Print(Report(seen_, waited));
+      reported_ = true;
+    }
+  }
+
+ private:
+  void OnInterrupt() {
+    if (!interrupt_) interrupt_ = Clock::now();
+    std::lock_guard lock(history_mutex);
+    if (interrupts::interactive && Concerns(history)) mpi::break_waits = true;
+  }
+
+  void OnIgnoredInterrupt(double waited) {
+    if (!interrupts::interactive || warned_) EndJob(Report(seen_, waited), "it was interrupted", kInterruptStatus);
+    Print(Report(seen_, waited) + "  MPI cannot leave this call. Interrupt once more to end the job.\n");
+    warned_ = true;
+    interrupt_.reset();
+  }
+
+  // Holding the lock keeps the next op from changing the ledgers meanwhile.
+  std::optional<std::string> Inquire() {
+    std::lock_guard lock(history_mutex);
+    const Summary& op = seen_.ops[(seen_.count - 1) % kRemembered];
+    if (retired || !may_inquire || !inquiry::HasChannel() || !op.comm || !current || !Concerns(history))
+      return std::nullopt;
+    if (const int rank = awaited; !case_ || rank != case_rank_) case_.emplace(op, case_rank_ = rank);
+    try {
+      return case_->Advance();
+    } catch (const std::runtime_error& error) {
+      return error.what();
+    }
+  }
+
+  const History seen_;
+  const Clock::time_point since_ = Clock::now();
+  std::optional<Clock::time_point> interrupt_;
+  std::optional<inquiry::Case> case_;
+  int case_rank_ = 0;
+  bool reported_ = false, warned_ = false;
+};
+
+void Watch() {
+  must_not_wait_for_calls = true;
+  for (std::optional<Vigil> vigil;;) {
+    std::this_thread::sleep_for(kTick);
+    const bool interrupted = interrupts::Take();
+    const History seen = Snapshot();
+    if (!current) {
+      vigil.reset();
+      continue;
+    }
+    if (!vigil || !vigil->Concerns(seen)) vigil.emplace(seen);
+    vigil->Tick(interrupted);
+  }
+}
+
+}  // namespace
+
+void EndJob(const std::string& report, const std::string& reason, int status) {
   Print(report + "  Ending the job: " + reason + ".\n");
   // Time for other stuck ranks to report too, and for the launcher to pass on the text.
   std::this_thread::sleep_for(5 * kTick);
@@ -59,66 +145,33 @@ std::string Report(const History& seen, double seconds) {
   _exit(status);
 }
 
-void Watch() {
-  std::uint64_t watched = 0;
-  bool reported = false;
-  Clock::time_point since;
-  Clock::time_point last_interrupt = Clock::time_point::min();
-  for (;;) {
-    std::this_thread::sleep_for(kTick);
-    const History seen = Snapshot();
-    if (!current || seen.count != watched) {
-      watched = seen.count;
-      since = Clock::now();
-      reported = false;
-    }
-    if (interrupted.exchange(false) && last_interrupt < since) last_interrupt = Clock::now();
-
-    const double waited = SecondsSince(since), timeout = timeout_seconds;
-    if (last_interrupt >= since && SecondsSince(last_interrupt) >= kInterruptGrace) {
-      EndJob(Report(seen, waited), "it was interrupted", kInterruptStatus);
-    }
-    if (timeout > 0 && waited >= std::max(timeout, 0.05)) {
-      EndJob(Report(seen, waited), "TOKENIZE_PASS_TIMEOUT has passed", kTimeoutStatus);
-    }
-    if (!reported && waited >= report_seconds) {
-      Print(Report(seen, waited));
-      reported = true;
-    }
-  }
-}
-
-// Python runs its own handler only when the main thread is back in the interpreter, which a stuck op prevents.
-void NoteInterrupt(int signal) {
-  interrupted = true;
-  python_action.sa_handler(signal);
-}
-
-void ListenForInterrupts() {
-  sigaction(SIGINT, nullptr, &python_action);
-  const auto handler = python_action.sa_handler;
-  if (python_action.sa_flags & SA_SIGINFO || handler == SIG_DFL || handler == SIG_IGN) return;
-  struct sigaction action = python_action;
-  action.sa_handler = NoteInterrupt;
-  sigaction(SIGINT, &action, nullptr);
-}
-
-}  // namespace
-
 void Configure(double report_after, double timeout) {
   report_seconds = report_after;
   timeout_seconds = timeout;
   static std::once_flag started;
-  std::call_once(started, [] {
-    ListenForInterrupts();
-    std::thread(Watch).detach();
-  });
+  std::call_once(started, [] { std::thread(Watch).detach(); });
+}
+
+void EnterImport(std::int32_t site) {
+  static Summary import{};
+  import.fields[kSite] = site;
+  Enter(import);
+}
+
+void Linger() {
+  if (may_inquire && inquiry::HasChannel()) std::this_thread::sleep_for(kLinger);
+}
+
+void Retire() {
+  std::lock_guard lock(history_mutex);
+  retired = true;
 }
 
 void Enter(const Summary& op) {
   if (current.load(std::memory_order_relaxed) == &op) return;
   std::lock_guard lock(history_mutex);
   history.ops[history.count++ % kRemembered] = op;
+  if (!current.load(std::memory_order_relaxed)) mpi::break_waits.store(false, std::memory_order_relaxed);
   current.store(&op, std::memory_order_release);
 }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/byte_range.h"
 #include "base/pool.h"
-#include "mpi/byte_range.h"
 #include "mpi/point_to_point.h"
 #include "mpi/reducers.h"
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "monitor/agreement.h"
 #include "monitor/debug.h"
 #include "monitor/watchdog.h"
 #include "mpi/collectives.h"
@@ -10,6 +11,19 @@
 
 namespace tokenize_pass {
 namespace {
+
+void CheckAndRunCollective(const Op& op, Memory& memory) {
+  watchdog::Enter(op);
+  watchdog::Expect(inquiry::kAllMembers);
+  const bool agreed = agreement::Check(op);
+  try {
+    RunCollective(op, memory);
+  } catch (const std::runtime_error&) {
+    // MPI may have stumbled over a mismatch that the ranks have yet to compare.
+    if (!agreed && op.comm->ledger->has_records()) watchdog::Linger();
+    throw;
+  }
+}
 
 void Dispatch(std::vector<Op>& ops, Memory& memory) {
   Op& op = ops.front();
@@ -20,9 +34,7 @@ void Dispatch(std::vector<Op>& ops, Memory& memory) {
     } else if (op.phase == Phase::kWait) {
       Wait(op, memory);
     } else {
-      watchdog::Enter(op);
-      if (debug::compares) debug::Comparison(op).Finish(op);
-      RunCollective(op, memory);
+      CheckAndRunCollective(op, memory);
     }
     memory.Deliver(op);
   });
@@ -31,7 +43,10 @@ void Dispatch(std::vector<Op>& ops, Memory& memory) {
 }  // namespace
 
 void Execute(std::vector<Op>& ops, Memory& memory) {
-  for (Op& op : ops) Resolve(op);
+  for (Op& op : ops) {
+    Resolve(op);
+    if (!op.comm->doubts.empty() && IsPointToPoint(op.kind) && op.phase != Phase::kWait) RefuseDoubted(op);
+  }
   if (!debug::logs) return Dispatch(ops, memory);
   const auto start = std::chrono::steady_clock::now();
   Dispatch(ops, memory);

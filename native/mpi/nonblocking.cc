@@ -1,11 +1,10 @@
 #include "mpi/nonblocking.h"
 
 #include <algorithm>
-#include <optional>
 #include <unordered_map>
 
 #include "base/pool.h"
-#include "monitor/debug.h"
+#include "monitor/agreement.h"
 #include "monitor/watchdog.h"
 #include "mpi/collectives.h"
 #include "mpi/point_to_point.h"
@@ -20,8 +19,11 @@ struct Pending {
   Pool::Buffer buffer;
   Transfer transfer;
   std::vector<mpi::Handle> requests;
-  std::optional<debug::Comparison> comparison;
+  agreement::OpenComparison comparison;
 };
+
+struct HostMemory final : Memory {
+} host_memory;
 
 // Never destroyed: MPI may still use the buffer of a call that nobody waited for.
 auto& pending_calls = *new std::unordered_map<float, Pending>;
@@ -58,6 +60,7 @@ void Start(const Op& op) {
     throw OpError(op, "the derivative of a nonblocking receive needs its source and tag; name them, or use recv");
   }
   watchdog::Enter(op);
+  watchdog::Expect(inquiry::kNobody);
   const float handle = NextHandle();
   Pending& pending = pending_calls[handle];
   pending.start = op;
@@ -66,11 +69,11 @@ void Start(const Op& op) {
 
   const Op own = OnOwnBuffer(op, pending);
   if (op.kind == Kind::kAllreduce) {
-    if (debug::compares) pending.comparison.emplace(own);
+    pending.comparison = agreement::Start(own);
     pending.requests = StartAllreduce(own);
   } else {
     pending.transfer.PostReceive(own);
-    pending.transfer.PostSend(own);
+    pending.transfer.PostSend(own, host_memory);
   }
   std::memcpy(op.out, &handle, sizeof handle);
 }
@@ -88,11 +91,13 @@ void Wait(Op& op, Memory& memory) {
   watchdog::Enter(op);
 
   // If these throw, MPI may still use the buffer, which therefore stays in the table.
-  if (pending.comparison) pending.comparison->Finish(op);
-  for (mpi::Handle& request : pending.requests) mpi::Await(request);
+  watchdog::Expect(inquiry::kAllMembers);
+  if (pending.comparison) agreement::Finish(*pending.comparison, op);
+  for (mpi::Handle& request : pending.requests) mpi::Await(request, mpi::Wait::kInterruptible);
+  const Op own = OnOwnBuffer(op, pending);
+  pending.transfer.Await(own);
 
   const auto finished = pending_calls.extract(found);
-  const Op own = OnOwnBuffer(op, pending);
   pending.transfer.Finish(own, memory);
   if (op.call->result_bytes > 0) std::memcpy(op.out, own.out, op.call->result_bytes);
 }

@@ -1,13 +1,14 @@
 #include "mpi/point_to_point.h"
 
+#include <algorithm>
 #include <exception>
 #include <optional>
 #include <utility>
 
+#include "base/byte_range.h"
 #include "base/tags.h"
-#include "monitor/debug.h"
+#include "monitor/interrupts.h"
 #include "monitor/watchdog.h"
-#include "mpi/byte_range.h"
 
 namespace tokenize_pass {
 namespace {
@@ -38,14 +39,6 @@ struct Pattern {
 };
 
 bool HasSource(const Op& op) { return Receives(op.kind) && op.fields[kSource] != library.proc_null; }
-
-std::int64_t MessageBytes(const mpi::Status& status) {
-  int count = 0;
-  mpi::Get_count(&status, library.byte, &count);
-  std::int64_t bytes = count;
-  if (count < 0) mpi::Get_elements_x(&status, library.byte, &bytes);  // MPI_UNDEFINED: it does not fit an int
-  return bytes;
-}
 
 std::optional<ProbedMessage> TakeSetAside(Communicator& comm, const Pattern& pattern) {
   for (auto entry = comm.set_aside.begin(); entry != comm.set_aside.end(); ++entry) {
@@ -79,13 +72,14 @@ class Group {
     for (std::size_t i = 0; i < ops.size() && !first_error_; ++i) {
       Attempt(i, [&] {
         for (mpi::Backoff backoff; !memory.HasOperand(ops[i]); backoff.Pause()) AdvanceAll();
-        transfers_[i].PostSend(ops[i]);
+        transfers_[i].PostSend(ops[i], memory);
       });
     }
     if (!first_error_) MatchReceives();
     for (std::size_t i = 0; i < ops.size(); ++i) {
       Attempt(i, [&] {
         watchdog::Enter(ops[i]);
+        transfers_[i].Await(ops[i]);
         transfers_[i].Finish(ops[i], memory);
         memory.Deliver(ops[i]);
       });
@@ -108,10 +102,13 @@ class Group {
   void MatchReceives() {
     const std::vector<Op>& ops = *ops_;
     for (std::size_t first = 0; first < ops.size(); ++first) {
-      for (mpi::Backoff backoff; unmatched_[first] && !TryMatch(first); backoff.Pause()) {
-        watchdog::Enter(ops[first]);
-        TryMatchFrom(first + 1);
-      }
+      Attempt(first, [&] {
+        for (mpi::Backoff backoff(mpi::Wait::kInterruptible); unmatched_[first] && !TryMatch(first); backoff.Pause()) {
+          watchdog::Enter(ops[first]);
+          watchdog::Expect(ops[first].fields[kSource]);
+          TryMatchFrom(first + 1);
+        }
+      });
     }
   }
 
@@ -153,16 +150,35 @@ class Group {
 // One for all calls, so that its vectors are allocated once.
 Group& group = *new Group;
 
+// A receive that MPI holds, and whose label goes ahead of its message.
+struct Posted {
+  Transfer* transfer;
+  const Communicator* comm;
+  Pattern pattern;
+  std::int64_t dtype_text;
+};
+auto& posted_without_label = *new std::vector<Posted>;  // oldest first
+
 }  // namespace
 
-void Transfer::PostSend(const Op& op) {
+void Transfer::PostSend(const Op& op, Memory& memory) {
   if (!Sends(op.kind) || op.fields[kDest] == library.proc_null) return;
-  const std::int64_t label_bytes = debug::LabelBytes(op);
-  if (label_bytes) outgoing_ = debug::Label(op);
-  const ByteRange range(label_bytes + op.call->operand_bytes);
-  mpi::Isend(outgoing_ ? outgoing_.get() : op.in, range.count, range.type, op.fields[kDest],
-             TagBase(op.derivative) + op.fields[kSendtag], op.comm->handle, &send_);
+  const std::int64_t front = labels::FrontBytes(*op.comm, op.call->operand_bytes),
+                     bytes = front + op.call->operand_bytes;
+  const int dest = op.fields[kDest], tag = TagBase(op.derivative) + op.fields[kSendtag];
+  // MPI cannot take a send back, so one that Ctrl-C may break off needs a copy to go on with.
+  if (front || (interrupts::interactive && op.phase == Phase::kWhole)) {
+    outgoing_ = HostPool().Take(bytes);
+    if (front) labels::WriteFront(op, outgoing_.get());
+    memory.Read(outgoing_.get() + front, op.in, op.call->operand_bytes);
+  }
+  const ByteRange range(bytes);
+  mpi::Isend(outgoing_ ? outgoing_.get() : op.in, range.count, range.type, dest, tag, op.comm->handle, &send_);
   sending_ = true;
+  if (!labels::GoesAhead(*op.comm, bytes)) return;
+  sent_label_ = labels::Of(op);
+  mpi::Isend(&sent_label_, sizeof sent_label_, library.byte, dest, tag, op.comm->side, &label_send_);
+  sending_label_ = true;
 }
 
 bool Transfer::TryReceive(const Op& op) {
@@ -186,7 +202,8 @@ bool Transfer::TryReceive(const Op& op) {
 // A message of the wrong size is received too, so that its sender does not wait for ever.
 void Transfer::Accept(const Op& op, ProbedMessage& message) {
   probed_bytes_ = MessageBytes(message.status);
-  if (probed_bytes_ != op.call->result_bytes || debug::LabelBytes(op)) incoming_ = HostPool().Take(probed_bytes_);
+  if (probed_bytes_ != op.call->result_bytes || labels::FrontBytes(*op.comm, op.call->result_bytes))
+    incoming_ = HostPool().Take(probed_bytes_);
   const ByteRange range(probed_bytes_);
   mpi::Imrecv(incoming_ ? incoming_.get() : op.out, range.count, range.type, &message.handle, &receive_);
   receiving_ = true;
@@ -194,13 +211,16 @@ void Transfer::Accept(const Op& op, ProbedMessage& message) {
 
 void Transfer::PostReceive(const Op& op) {
   if (!HasSource(op) || TryReceive(op)) return;
-  const std::int64_t label_bytes = debug::LabelBytes(op), bytes = label_bytes + op.call->result_bytes;
+  const std::int64_t label_bytes = labels::FrontBytes(*op.comm, op.call->result_bytes),
+                     bytes = label_bytes + op.call->result_bytes;
   if (label_bytes) incoming_ = HostPool().Take(bytes);
   const Pattern pattern(op);
   const ByteRange range(bytes);
   mpi::Irecv(incoming_ ? incoming_.get() : op.out, range.count, range.type, pattern.source, pattern.mpi_tag(),
              op.comm->handle, &receive_);
   receiving_ = true;
+  if (labels::GoesAhead(*op.comm, bytes))
+    posted_without_label.push_back({this, op.comm, pattern, op.call->result.dtype_text});
 }
 
 void Transfer::Advance() const {
@@ -210,30 +230,87 @@ void Transfer::Advance() const {
   if (receiving_) mpi::Request_get_status.Try(receive_, &done, &unused);
 }
 
-void Transfer::CheckArrival(const Op& op, int code, const mpi::Status& status) const {
+// An earlier receive that has not been waited for may have taken an earlier message, whose label then comes first.
+labels::Label Transfer::TakeLabel(const Op& op) {
+  while (!received_label_) {
+    const labels::Label label = labels::TakeNext(*op.comm, status_);
+    Transfer* owner = this;
+    for (const Posted& posted : posted_without_label) {
+      if (posted.transfer == this || label.dtype_text == op.call->result.dtype_text) break;
+      const bool fits =
+          posted.comm == op.comm && posted.pattern.Accepts(status_) && posted.dtype_text == label.dtype_text;
+      if (fits && !posted.transfer->received_label_ && owner == this) owner = posted.transfer;
+    }
+    owner->received_label_ = label;
+  }
+  return *received_label_;
+}
+
+void Transfer::CheckArrival(const Op& op) {
+  const int code = receive_code_;
   if (code && !IsTruncation(code)) mpi::Irecv.Throw(code);
-  if (!code && !Pattern(op).Accepts(status)) {
-    throw OpError(op, Join("ANY_TAG took a derivative's message from rank ", status.source(),
+  std::int64_t bytes = probed_bytes_ >= 0 ? probed_bytes_ : MessageBytes(status_);
+  std::optional<labels::Label> label;
+  if (!code && labels::GoesAhead(*op.comm, bytes)) {
+    label = TakeLabel(op);
+  } else if (!code && labels::AreUsed(*op.comm)) {
+    std::memcpy(&label.emplace(), incoming_ ? incoming_.get() : op.out, sizeof(labels::Label));
+  }
+  if (!code && !Pattern(op).Accepts(status_)) {
+    throw OpError(op, Join("ANY_TAG took a derivative's message from rank ", status_.source(),
                            "; name the tag, or use a blocking receive, which leaves such messages alone"));
   }
   const std::int64_t expected = op.call->result_bytes;
-  const std::int64_t bytes = (probed_bytes_ >= 0 ? probed_bytes_ : MessageBytes(status)) - debug::LabelBytes(op);
-  if (!code && bytes == expected) return;
+  bytes -= labels::FrontBytes(*op.comm, label && label->in_front ? 0 : bytes);
+  if (!code && bytes == expected) {
+    if (label) labels::Check(op, *label, incoming_.get(), status_);
+    return;
+  }
   // After a truncation some libraries count only the bytes that fitted.
-  const std::string size = code && bytes <= expected ? Join("more than ", expected) : Join(bytes);
-  throw OpError(op, Join("the message from rank ", status.source(), " has ", size, " bytes, but the receive expects ",
-                         expected, " bytes", code ? "; MPI says: " + mpi::ErrorText(code) : ""));
+  const std::string size = code ? Join("more than ", expected) : Join(bytes);
+  throw OpError(op, Join("the message from rank ", status_.source(), " has ", size, " bytes, but the receive expects ",
+                         expected, " bytes", code ? "; MPI says: " + mpi::ErrorText(code) : "",
+                         label ? "; it was sent at " + labels::SiteOf(*label) : ""));
+}
+
+void Transfer::Await(const Op& op) {
+  const bool on_own_buffers = op.phase == Phase::kWait;
+  const auto expect = [&](int rank) {
+    watchdog::Expect(op.fields[kSendtag] == MirrorTag() ? inquiry::kAllMembers : rank);
+  };
+  mpi::Status unused;
+  if (sending_label_) mpi::Await(label_send_);
+  if (receiving_) {
+    expect(probed_bytes_ >= 0 ? inquiry::kNobody : op.fields[kSource]);
+    receive_code_ = mpi::Await(receive_, status_, on_own_buffers ? mpi::Wait::kInterruptible : mpi::Wait::kToTheEnd);
+  }
+  if (!sending_) return;
+  expect(op.fields[kDest]);
+  try {
+    send_code_ =
+        mpi::Await(send_, unused, on_own_buffers || outgoing_ ? mpi::Wait::kInterruptible : mpi::Wait::kToTheEnd);
+  } catch (const mpi::Interrupted&) {
+    static_cast<void>(outgoing_.release());  // MPI keeps it
+    throw;
+  }
 }
 
 void Transfer::Finish(const Op& op, Memory& memory) {
-  mpi::Status status{}, unused;
-  const int receive_code = receiving_ ? mpi::Await(receive_, status) : 0;
-  const int send_code = sending_ ? mpi::Await(send_, unused) : 0;
-  if (send_code) mpi::Isend.Throw(send_code);
+  struct Unlist {
+    const Transfer* transfer;
+    ~Unlist() {
+      auto& list = posted_without_label;
+      list.erase(
+          std::remove_if(list.begin(), list.end(), [&](const Posted& posted) { return posted.transfer == transfer; }),
+          list.end());
+    }
+  } unlist{this};
+  if (send_code_) mpi::Isend.Throw(send_code_);
   if (receiving_) {
-    CheckArrival(op, receive_code, status);
-    if (incoming_) debug::Unlabel(op, incoming_.get(), status.source());
-    SetStatus(op, status.source(), status.tag() - TagBase(op.derivative));
+    CheckArrival(op);
+    const std::int64_t bytes = op.call->result_bytes;
+    if (incoming_) memory.Write(op.out, incoming_.get() + labels::FrontBytes(*op.comm, bytes), bytes);
+    SetStatus(op, status_.source(), status_.tag() - TagBase(op.derivative));
   } else if (Receives(op.kind)) {
     memory.Zero(op.out, op.call->result_bytes);
     SetStatus(op, library.proc_null, library.any_tag);
@@ -251,8 +328,9 @@ void SwapWithMirror(const Op& op, const std::byte* in, std::byte* out, Memory& m
   swap.in = in;
   swap.out = out;
   Transfer transfer;
-  transfer.PostSend(swap);
+  transfer.PostSend(swap, memory);
   for (mpi::Backoff backoff; !transfer.TryReceive(swap);) backoff.Pause();
+  transfer.Await(swap);
   transfer.Finish(swap, memory);
 }
 

@@ -5,34 +5,43 @@
 // other half of the tags (see tags.h), such as the cotangent of a rank that is already in its backward pass.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "base/op.h"
 #include "base/pool.h"
+#include "monitor/labels.h"
 
 namespace tokenize_pass {
 
 // The messages of one op on their way.
 class Transfer {
  public:
-  void PostSend(const Op& op);
+  void PostSend(const Op& op, Memory& memory);
   // Starts to receive if a message for the op has come, and says whether one had.
   bool TryReceive(const Op& op);
   // Starts to receive a message that may not have come yet.
   void PostReceive(const Op& op);
   // Lets MPI work on what has been started, and leaves any error to `Finish`.
   void Advance() const;
-  // Whatever goes wrong, MPI has let go of the op's buffers when this returns or throws.
+  // Whatever goes wrong, MPI has let go of XLA's buffers when this returns or throws.
+  void Await(const Op& op);
+  // Checks and delivers what has been awaited.
   void Finish(const Op& op, Memory& memory);
 
  private:
   void Accept(const Op& op, ProbedMessage& message);
-  void CheckArrival(const Op& op, int code, const mpi::Status& status) const;
+  void CheckArrival(const Op& op);
+  labels::Label TakeLabel(const Op& op);
 
-  mpi::Handle send_, receive_;
-  bool sending_ = false, receiving_ = false;
+  mpi::Handle send_, receive_, label_send_;
+  bool sending_ = false, receiving_ = false, sending_label_ = false;
+  int send_code_ = 0, receive_code_ = 0;
+  mpi::Status status_;
+  labels::Label sent_label_;
+  std::optional<labels::Label> received_label_;
   std::int64_t probed_bytes_ = -1;
-  // For messages that are not just the op's array: those with a label (see debug.h) or of the wrong size.
+  // For messages that are not just the op's array: those with a label in front, or of the wrong size.
   Pool::Buffer outgoing_, incoming_;
 };
 

@@ -28,14 +28,15 @@ template <bool kLargest>
 struct Extreme {
   template <typename T>
   static T Apply(T a, T b) {
-    T pick = (a > b) == kLargest ? a : b;
     if constexpr (std::is_floating_point_v<T>) {
-      using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+      // As integers, because on XLA's threads the processor takes every subnormal number for zero.
+      using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
       const Bits x = BitCast<Bits>(a), y = BitCast<Bits>(b);
-      pick = a == b ? BitCast<T>(kLargest ? x & y : x | y) : pick;
-      pick = std::isunordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : pick;
+      const bool greater = (x > y) != ((x & y) < 0);  // two negative numbers have their bits in reverse order
+      return std::isunordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : BitCast<T>(greater == kLargest ? x : y);
+    } else {
+      return (a > b) == kLargest ? a : b;
     }
-    return pick;
   }
 };
 

@@ -30,10 +30,10 @@ MISTAKES = {
 @pytest.fixture
 def comparing():
     tp.flush()
-    _native.set_comparing(True)
+    _native.set_scrutiny("debug")
     yield
     tp.flush()
-    _native.set_comparing(False)
+    _native.set_scrutiny("usual")
 
 
 @pytest.mark.ranks(3)

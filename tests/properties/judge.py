@@ -84,6 +84,8 @@ def prepared(program, function, arguments):
     for finding in findings_of(function, arguments):
         # The op in a branch of a switch that is never taken has no partner, and a traced peer may be PROC_NULL.
         is_open = finding.severity == "undecided" or "whether it runs" in finding.message
+        # A solver's traced loop runs six rounds, and the check warns of what one round would do.
+        is_open |= finding.message.startswith("if each such loop") and any(op.kind == "solve" for op in program.ops)
         if not is_open or program.is_static:
             raise BrokenLawError(f"tp.check finds: {finding}")
     return function.lower(*arguments).compile() if program.codes[WORLD.rank].outer == "jit" else function

@@ -35,6 +35,12 @@ EXAMPLES = {
     "while_loop on one rank alone": Program(
         "jvp", ((Op("barrier", ()),), (Op("gather"),)), (Code((Wrap("while_loop", (0,)), 1)), Code((0, 1)))
     ),
+    "solve in a custom_jvp on one rank": Program(
+        "jvp", ((Op("solve"),),), (Code((0,)), Code((Wrap("custom_jvp", (0,)),)))
+    ),
+    "solve in a custom_vjp on one rank": Program(
+        "jvp_of_grad", ((Op("solve"),),), (Code((0,)), Code((Wrap("custom_vjp", (0,)),)))
+    ),
     "complex message in a checkpoint": Program(
         "grad", ((Op("allreduce", (((2,), "complex64"),)),),), (Code((Wrap("checkpoint", (0,)),)),) * 2
     ),

@@ -15,13 +15,18 @@ from mpi4py import MPI
 
 from tokenize_pass import settings
 from tokenize_pass.backend import _native, library
-from tokenize_pass.ir.call import Communicator
+from tokenize_pass.ir.call import Communicator, Site
 
 # Called before a communicator is freed and before MPI is finalised, to finish the calls that are under way.
 before_release: list[Callable[[], None]] = []
 
+# How much the ranks compare. That changes what travels, so the last of these that any rank asks for holds for all.
+_SCRUTINY = ("usual", "interactive", "none", "debug")
+
 _default: Communicator | None = None
 _live: dict[Communicator, MPI.Intracomm] = {}
+_sides: dict[Communicator, MPI.Intracomm] = {}  # where the ranks of a private communicator compare their ops
+_last_key = 0
 _numbers = itertools.count(1)
 _registering = threading.Lock()
 
@@ -58,7 +63,11 @@ def mpi_comm(comm: Communicator) -> MPI.Intracomm:
 
 def world_ranks(comm: Communicator) -> tuple[int, ...]:
     """The rank in COMM_WORLD of each rank of `comm`."""
-    group, world = mpi_comm(comm).Get_group(), MPI.COMM_WORLD.Get_group()
+    return _members(mpi_comm(comm))
+
+
+def _members(comm: MPI.Intracomm) -> tuple[int, ...]:
+    group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
     try:
         return tuple(group.Translate_ranks(None, world))
     finally:
@@ -72,15 +81,17 @@ def wait_for_pending() -> None:
         hook()
 
 
-def _register(comm: MPI.Intracomm, *, private: bool = False) -> Communicator:
+def _register(comm: MPI.Intracomm, side: MPI.Intracomm | None = None, key: int = 0) -> Communicator:
     with _registering:
         known = comm.Get_attr(_keyval())
         if isinstance(known, Communicator):
             return known
         name = comm.Get_name() or f"comm{next(_numbers)}"
         rank, size = comm.Get_rank(), comm.Get_size()
-        identity = _native.add_communicator(comm.handle, name, rank, size, private)
-        result = Communicator(identity, name, rank, size, _native.max_tag())
+        identity = _native.add_communicator(comm.handle, side.handle if side else 0, name, rank, _members(comm), key)
+        result = Communicator(identity, name, rank, size, _native.max_tag(), side is not None)
+        if side is not None:
+            _sides[result] = side
         _live[result] = comm
         comm.Set_attr(_keyval(), result)
         return result
@@ -96,11 +107,12 @@ def _keyval() -> int:
 
 def _on_free(_comm: MPI.Comm, _key: int, freed: Communicator) -> None:
     try:
-        if freed in _live and not _native.inside_handler():
+        if freed in _live and not _native.must_not_wait_for_calls():
             wait_for_pending()
     finally:
         _native.mark_freed(freed.id)
-        _live.pop(freed, None)
+        if _live.pop(freed, None) is not None and freed in _sides:
+            _sides.pop(freed).Free()
 
 
 def _on_finalize(_comm: MPI.Comm, _key: int, _value: object) -> None:
@@ -111,14 +123,43 @@ def _on_finalize(_comm: MPI.Comm, _key: int, _value: object) -> None:
         _live.clear()
 
 
-def make_default() -> None:
+def _duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
+    copy = comm.Dup()
+    copy.Set_errhandler(MPI.ERRORS_RETURN)
+    return copy
+
+
+def make_private(comm: MPI.Intracomm, name: str | None = None) -> MPI.Intracomm:
+    """Collective. A duplicate whose ranks compare their ops."""
+    global _last_key  # noqa: PLW0603
+    copy = _duplicate(comm)
+    side = _duplicate(copy)
+    _last_key = side.allreduce(_last_key, MPI.MAX) + 1
+    copy.Set_name(name or f"private{_last_key}")
+    _register(copy, side, _last_key)
+    return copy
+
+
+def _wanted_scrutiny(interactive: bool) -> int:
+    """As a position in `_SCRUTINY`."""
+    debug, compares = settings.switch("TOKENIZE_PASS_DEBUG"), settings.switch("TOKENIZE_PASS_COMPARE")
+    return _SCRUTINY.index(
+        "debug" if debug else "none" if compares is False else "interactive" if interactive else "usual"
+    )
+
+
+def make_default(site: Site, interactive: bool) -> None:
     """Collective over COMM_WORLD. Doing it at first use would make two ranks wait for all the others."""
     global _default  # noqa: PLW0603
+    wanted = _wanted_scrutiny(interactive)
     if not MPI.Is_initialized() or MPI.Is_finalized():
         return
-    comm = MPI.COMM_WORLD.Dup()
-    comm.Set_name("default")
-    comm.Set_errhandler(MPI.ERRORS_RETURN)
-    # Comparing changes what travels, so one rank that asks for it decides for all.
-    _native.set_comparing(comm.allreduce(bool(settings.switch("TOKENIZE_PASS_DEBUG")), MPI.LOR))
-    _default = _register(comm, private=True)
+    _keyval()
+    _native.enter_import(library.site_id(site))
+    try:
+        comm = make_private(MPI.COMM_WORLD, "default")
+        _native.use_inquiry_channel(_duplicate(comm).handle)
+        _native.set_scrutiny(_SCRUTINY[comm.allreduce(wanted, MPI.MAX)])
+    finally:
+        _native.leave_import()
+    _default = resolve(comm)

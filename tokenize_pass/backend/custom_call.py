@@ -14,9 +14,8 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from tokenize_pass.backend import _native, library
-from tokenize_pass.ir.call import ENVELOPE_FIELDS, STATUS, TRACED, Block, Call, Phase, Site
-from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.backend import _native, library, signatures
+from tokenize_pass.ir.call import ENVELOPE_FIELDS, IN_ENVELOPE, STATUS, TRACED, Block, Call, Phase, Site
 
 Value: TypeAlias = "ir.Value[Any]"
 
@@ -81,13 +80,14 @@ def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
 
 
 def _encode(call: Call) -> list[int]:
-    fields = [getattr(call, name) for name in ENVELOPE_FIELDS]
+    comm = TRACED if call.comm.id == IN_ENVELOPE else call.comm.id
+    fields = [comm if name == "comm" else getattr(call, name) for name in ENVELOPE_FIELDS]
+    counts = _byte_counts(call)
     operand, result = call.operand, call.result
     reduction = call.reduction
     return _native.encode_call(
         kind=call.kind.value,
         phase=call.phase.value,
-        comm=call.comm.id,
         comm_size=call.comm.size,
         reducer=_native.reducer_id(operand.dtype.name, reduction.value) if reduction and operand else _ABSENT,
         fields=[_static_value(field) for field in fields],
@@ -96,11 +96,15 @@ def _encode(call: Call) -> list[int]:
         result_bytes=result.nbytes if result else _ABSENT,
         operand_text=_native.text_id(str(operand)) if operand else _ABSENT,
         result_text=_native.text_id(str(result)) if result else _ABSENT,
-        signature_text=_ABSENT if call.is_point_to_point else _native.text_id(_signature(call)),
+        operand=signatures.of_array(call, operand, call.operand_leaves),
+        result=signatures.of_array(call, result, call.result_leaves),
+        signature_hash=0 if call.is_point_to_point else signatures.collective_hash(call),
+        signature_text=_ABSENT if call.is_point_to_point else _native.text_id(signatures.collective_text(call)),
+        imbalance=signatures.imbalance(call, counts),
         status=call.status,
         reverse=call.reverse,
         derivative=call.derivative,
-        counts=_byte_counts(call),
+        counts=counts,
     )
 
 
@@ -115,17 +119,3 @@ def _byte_counts(call: Call) -> list[int]:
         return []
     row_bytes = math.prod(call.operand.shape[1:]) * call.operand.dtype.itemsize
     return [rows * row_bytes for rows in (*call.counts, *(call.recvcounts or ()))]
-
-
-def _signature(call: Call) -> str:
-    """What every rank of a collective must agree on, apart from the root."""
-    words = ["reversed"] * call.reverse + [call.name]
-    if call.reduction:
-        words.append(call.reduction.value)
-    if call.operand and call.counts is None:
-        words.append(f"of {call.operand}")
-    elif call.operand:
-        words.append(f"of rows of {Block(call.operand.shape[1:], call.operand.dtype)}")
-        if call.kind is not Kind.ALLTOALLV:
-            words.append(f"with counts {call.counts}")
-    return " ".join(words)

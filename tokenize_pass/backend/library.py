@@ -12,6 +12,7 @@ from typing import Final
 
 import jax
 import jaxlib.version
+import numpy as np
 from mpi4py import MPI
 
 from tokenize_pass import settings
@@ -24,7 +25,7 @@ FENCE_TARGET: Final = "tokenize_pass_fence"
 REPORT_AFTER_SECONDS: Final = 60.0
 
 _HANDLES: Final = (
-    *("COMM_WORLD", "BYTE", "FLOAT", "DOUBLE", "C_FLOAT_COMPLEX", "C_DOUBLE_COMPLEX"),
+    *("COMM_WORLD", "COMM_SELF", "BYTE", "FLOAT", "DOUBLE", "C_FLOAT_COMPLEX", "C_DOUBLE_COMPLEX"),
     *(f"{sign}INT{bits}_T" for sign in ("", "U") for bits in (8, 16, 32, 64)),
     *("SUM", "PROD", "BAND", "BOR", "BXOR"),
 )
@@ -32,6 +33,7 @@ _HANDLES: Final = (
 has_failed = _native.has_failed
 clear_failure = _native.clear_failure
 set_logging = _native.set_logging
+listen_for_interrupts = _native.listen_for_interrupts
 
 
 def has_cuda_support() -> bool:
@@ -66,8 +68,12 @@ def attach() -> None:
         truncation_class=MPI.ERR_TRUNCATE,
         tag_limit=tag_limit,
         in_place=ctypes.c_ssize_t(int(MPI.IN_PLACE)).value,
+        thread_multiple=MPI.Query_thread() == MPI.THREAD_MULTIPLE,
         world_rank=MPI.COMM_WORLD.Get_rank(),
     )
+    # A label names a dtype by its id, and the receiver may never have traced that one.
+    for scalar in set(np.sctypeDict.values()):
+        _native.text_id(np.dtype(scalar).name)
     cuda.apply_route()
     _native.configure_watchdog(REPORT_AFTER_SECONDS, settings.seconds("TOKENIZE_PASS_TIMEOUT"))
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:

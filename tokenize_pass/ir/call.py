@@ -44,13 +44,16 @@ class Traced(Label):
 
     VALUE = "traced"
 
+    def __str__(self) -> str:
+        return "a value known only at run time"
+
 
 TRACED: Final = Traced.VALUE
 Address = int | Traced | None
 
 # The envelope is an int32 operand that holds these fields, in this order.
 ADDRESS_FIELDS: Final = ("source", "recvtag", "dest", "sendtag", "root")
-ENVELOPE_FIELDS: Final = (*ADDRESS_FIELDS, "site")
+ENVELOPE_FIELDS: Final = (*ADDRESS_FIELDS, "site", "comm")
 
 
 class Block(NamedTuple):
@@ -92,6 +95,10 @@ class Communicator:
     rank: int
     size: int
     max_tag: int
+    private: bool = False  # only this package uses it, so the ranks can compare their ops
+
+
+IN_ENVELOPE: Final = -2  # as a communicator's id: an eager op passes it there, so that communicators share a program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +117,9 @@ class Call:
     # Rows along axis 0 for each rank. In an alltoallv `counts` are sent and `recvcounts` received.
     counts: tuple[int, ...] | None = None
     recvcounts: tuple[int, ...] | None = None
+    # The shapes that are packed into each array, if there are several, for debug mode to compare.
+    operand_leaves: str = ""
+    result_leaves: str = ""
     phase: Phase = Phase.WHOLE
     status: bool = False  # also gives a STATUS
     reverse: bool = False  # a scan from the last rank down

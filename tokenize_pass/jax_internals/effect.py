@@ -57,6 +57,11 @@ def jit_is_disabled() -> bool:
     return bool(config.disable_jit.value)
 
 
+def checks_results() -> bool:
+    """As under `jax_debug_nans`."""
+    return bool(config.debug_nans.value or config.debug_infs.value)
+
+
 def runtime_tokens() -> dict[Any, Any]:
     """This thread's token for each ordered effect. Effectful `jax.jit` calls pass them on."""
     return dispatch.runtime_tokens.current_tokens

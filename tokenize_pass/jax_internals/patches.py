@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, Final, NamedTuple
 
-from jax._src import effects
+from jax._src import api_util, effects
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops, solves
 
@@ -35,6 +35,7 @@ class Hooks(NamedTuple):
     explain_failed_transpose: Callable[[Jaxpr, Exception], None]
     order_differentiated: Callable[[Function, bool, bool], Function]  # the function, has_aux, in reverse mode
     review_marks: Callable[[Jaxpr, int], None]  # the linear function, and how many of its last inputs are tangents
+    run_in_order: Callable[[Callable[[], Any]], Any]  # a compiled program that has the effect
 
 
 # Each wrapper gets the hooks and JAX's own function, and then that function's arguments.
@@ -130,8 +131,25 @@ def _transpose_jit(hooks: Hooks, transpose: Function, *args: Any, jaxpr: Jaxpr, 
         raise
 
 
+def _execute(hooks: Hooks, execute: Function, program: Any, *args: Any) -> Any:
+    if EFFECT not in program.ordered_effects:
+        return execute(program, *args)
+    try:
+        return hooks.run_in_order(lambda: execute(program, *args))
+    except api_util.InternalFloatingPointError as error:
+        # JAX would catch it, and run the function again op by op.
+        raise FloatingPointError(
+            f"invalid value ({error.ty}) encountered in the results of {program.name}. The function communicates, so "
+            "it is not run again to find the place: that would send its messages twice."
+        ) from None
+
+
+def _fast_call(hooks: Hooks, create: Function, executable: Any, *args: Any) -> Any:
+    return None if EFFECT in getattr(executable.unsafe_call, "ordered_effects", ()) else create(executable, *args)
+
+
 class Patch(NamedTuple):
-    """The target is a function in a module of `jax._src`, or the entry for `primitive` in a table of rules there."""
+    """The target is a function or method in `jax._src`, or the entry for `primitive` in a table of rules there."""
 
     name: str
     target: str
@@ -171,6 +189,10 @@ PATCHES: Final = (
           False, "to allow complex messages, which JAX's rounding refuses"),
     Patch("transposition of jit", "interpreters.ad:fancy_transposes", "pjit:jit_p", _transpose_jit, False,
           "to name the op that makes a function nonlinear"),
+    Patch("execution of a program", "interpreters.pxla:ExecuteReplicated.__call__", None, _execute, True,
+          "to keep one order across threads, and to keep jax_debug_nans from sending messages again"),
+    Patch("call of a compiled function", "interpreters.pxla:MeshExecutable.create_cpp_call", None, _fast_call, True,
+          "to keep it off a fast path that forgets the effect's token"),
 )
 # fmt: on
 
@@ -178,12 +200,35 @@ skipped: set[str] = set()  # the names of the optional patches whose target is m
 reached: set[str] = set()  # those that JAX has called
 
 
+class _Attributes(MutableMapping[str, Any]):
+    """A module or class as a table."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self._owner)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self._owner))
+
+    def __len__(self) -> int:
+        return len(vars(self._owner))
+
+
 def place_of(patch: Patch) -> tuple[MutableMapping[Any, Function], Any]:
-    """The table or namespace that holds the target, and its key there."""
+    """The table that holds the target, and its key there."""
     if patch.primitive is not None:
         return pkgutil.resolve_name(f"jax._src.{patch.target}"), pkgutil.resolve_name(f"jax._src.{patch.primitive}")
-    module, _, name = patch.target.partition(":")
-    return vars(pkgutil.resolve_name(f"jax._src.{module}")), name
+    module, _, path = patch.target.partition(":")
+    owner, _, name = path.rpartition(".")
+    return _Attributes(pkgutil.resolve_name(f"jax._src.{module}:{owner}")), name
 
 
 def original_of(function: Function) -> Function:

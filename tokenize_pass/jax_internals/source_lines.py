@@ -31,6 +31,19 @@ def calling_site() -> Site:
     return NOWHERE if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
 
 
+def importing_site() -> Site:
+    """The line that is importing the package."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if not frame.f_code.co_filename.startswith("<frozen"))
+    frame = next((frame for frame in frames if source_info_util.is_user_filename(frame.f_code.co_filename)), None)
+    return NOWHERE if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_in_callback() -> bool:
+    """Whether a compiled program has called this thread back."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(module in ("jax._src.callback", "jax._src.debugging") for module in modules)
+
+
 def equation_site(eqn: Equation) -> Site:
     frame = source_info_util.user_frame(eqn.source_info.traceback)
     return NOWHERE if frame is None else Site(frame.file_name, frame.start_line)

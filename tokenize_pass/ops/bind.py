@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from tokenize_pass.ir.call import Block, Call, Communicator, Reduction
 from tokenize_pass.ir.kinds import Kind
@@ -70,16 +71,23 @@ def _collective(call: Call, envelope: Any, x: Any) -> Any:
     layout = packing.layout_of(x, "x")
     validation.check_operand(call, layout, inner)
     layout = layout.without_rows(len(inner))
+    if not layout.leaves and call.comm.private and call.kind is not Kind.REPLICATE:
+        # Another rank may pass an array where this one passes None, and only a collective of no bytes can tell.
+        _collective(call, envelope, np.zeros((*inner, 0), np.uint8))
     results = []
-    for packed, result in zip(packing.pack(x, layout, inner), packing.message_blocks(layout, outer), strict=True):
-        one, message = for_reduction(call.replace(operand=block_of(packed), result=result), packed)
+    messages = packing.pack(x, layout, inner), packing.message_blocks(layout, outer), packing.message_leaves(layout)
+    for packed, result, leaves in zip(*messages, strict=True):
+        one = call.replace(operand=block_of(packed), result=result, operand_leaves=leaves, result_leaves=leaves)
+        one, message = for_reduction(one, packed)
         results.append(reductions.with_identity(one, communicate(one, (), message, envelope).data))
     return packing.unpack(results, layout, outer)
 
 
 def _point_to_point(call: Call, envelope: Any, x: Any, like: Layout | None, anchors: Sequence[Any]) -> Any:
     """Sends `x`, receives `like`, or both. The k-th message of one direction goes with the k-th of the other."""
-    outgoing = packing.pack(x, packing.layout_of(x, "x"))
+    layout = packing.layout_of(x, "x")
+    outgoing = packing.pack(x, layout)
+    sent_leaves, expected_leaves = iter(packing.message_leaves(layout)), iter(packing.message_leaves(like or layout))
     incoming = [] if like is None else packing.message_blocks(like)
     if call.status and not incoming:
         raise ValueError("return_status=True needs a message, but `like` holds no arrays")
@@ -93,6 +101,10 @@ def _point_to_point(call: Call, envelope: Any, x: Any, like: Layout | None, anch
             one = remaining.replace(kind=Kind.RECV, result=result, dest=None, sendtag=None)
         else:
             one = remaining.replace(operand=block_of(message), result=result)
+        one = one.replace(
+            operand_leaves="" if message is None else next(sent_leaves),
+            result_leaves="" if result is None else next(expected_leaves),
+        )
         results = communicate(one, anchors, message, envelope)
         if result is not None:
             received.append(results.data)
@@ -114,8 +126,8 @@ def _bind(call: Call, envelope: Any, x: Any, like: Layout | None, anchors: Seque
 
 
 def _eager_op(description: tuple[Any, ...], like: Layout | None, envelope: Any, x: Any) -> Any:
-    kind, comm, *fields = description
-    return _bind(Call(kind, comm, **dict(fields)), envelope, x, like, ())
+    kind, *fields = description
+    return _bind(Call(kind, **dict(fields)), envelope, x, like, ())
 
 
 _run_eager_op = Dispatcher(_eager_op, static_argnums=(0, 1))
@@ -129,5 +141,5 @@ def run_op(
     if not effect.is_outermost():
         return _bind(*describe(kind, comm, addresses, **details), x, layout, anchors_of(like))
     checked = {field: validation.checked_address(field, value, comm) for field, value in addresses.items()}
-    fields, envelope = envelopes.of_values(checked, source_lines.calling_site())
-    return run_compiled(_run_eager_op, (kind, comm, *fields.items(), *details.items()), layout, envelope, x)
+    fields, envelope = envelopes.of_values(checked, source_lines.calling_site(), comm)
+    return run_compiled(_run_eager_op, (kind, *fields.items(), *details.items()), layout, envelope, x)

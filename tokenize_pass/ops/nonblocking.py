@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from mpi4py import MPI
 
 from tokenize_pass.ir.call import Call, Phase
@@ -52,8 +53,9 @@ def _start(kind: Kind, comm: Comm, addresses: dict[str, Any], layout: Layout | N
 def isend(x: Any, dest: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
     """Starts a `send`. The peer may use `recv` or `irecv`."""
     request = _start(Kind.SEND, comm, {"dest": dest, "sendtag": tag}, None)
-    for message in packing.pack(x, packing.layout_of(x, "x")):
-        request._post(request._call.replace(operand=block_of(message)), message)
+    layout = packing.layout_of(x, "x")
+    for message, leaves in zip(packing.pack(x, layout), packing.message_leaves(layout), strict=True):
+        request._post(request._call.replace(operand=block_of(message), operand_leaves=leaves), message)
     return request
 
 
@@ -64,8 +66,8 @@ def irecv(like: Any, source: Index, *, tag: Index = 0, comm: Comm = None) -> Req
     blocks = packing.message_blocks(layout)
     if len(blocks) > 1 and request._call.may_have_wildcard:
         raise ValueError("irecv with a wildcard or a traced source or tag takes one dtype, so that it is one message")
-    for block in blocks:
-        request._post(request._call.replace(result=block, status=True), None, anchors_of(like))
+    for block, leaves in zip(blocks, packing.message_leaves(layout), strict=True):
+        request._post(request._call.replace(result=block, result_leaves=leaves, status=True), None, anchors_of(like))
     return request
 
 
@@ -74,9 +76,13 @@ def iallreduce(x: Any, op: MPI.Op = MPI.SUM, *, comm: Comm = None) -> Request:
     layout = packing.layout_of(x, "x")
     request = _start(Kind.ALLREDUCE, comm, {}, layout, reduction=validation.checked_reduction(op))
     validation.check_operand(request._call, layout, ())
-    for message in packing.pack(x, layout):
+    if not layout.leaves and request._call.comm.private:  # as in a blocking collective
+        nothing = np.zeros(0, np.uint8)
+        request._post(request._call.replace(operand=block_of(nothing), result=block_of(nothing)), nothing)
+    for message, leaves in zip(packing.pack(x, layout), packing.message_leaves(layout), strict=True):
         block = block_of(message)
-        request._post(*bind.for_reduction(request._call.replace(operand=block, result=block), message))
+        call = request._call.replace(operand=block, result=block, operand_leaves=leaves, result_leaves=leaves)
+        request._post(*bind.for_reduction(call, message))
     return request
 
 
@@ -93,7 +99,8 @@ def _finish(request: Any, return_status: bool) -> Any:
         communicate(call.replace(phase=Phase.WAIT, site=site), [start.token], start.data, request._envelope)
         for call, start in request._starts
     ]
-    tree = None if request._layout is None else packing.unpack([result.data for result in results], request._layout)
+    layout = request._layout
+    tree = None if layout is None else packing.unpack([result.data for result in results if layout.leaves], layout)
     return (tree, Status(*results[0].status)) if return_status else tree
 
 

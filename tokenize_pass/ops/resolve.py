@@ -43,4 +43,4 @@ def require_stand_in(comm: Communicator) -> None:
 
 @functools.cache
 def _stand_in(real: Communicator, rank: int, size: int) -> Communicator:
-    return Communicator(_NEVER_REGISTERED, real.name, rank, size, real.max_tag)
+    return Communicator(_NEVER_REGISTERED, real.name, rank, size, real.max_tag, real.private)

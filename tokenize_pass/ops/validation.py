@@ -12,7 +12,7 @@ import numpy as np
 from mpi4py import MPI
 
 from tokenize_pass.ir.call import Call, Communicator, Reduction, Rows
-from tokenize_pass.primitives.packing import Layout
+from tokenize_pass.primitives.packing import MOST_ELEMENTS, Layout
 
 _REDUCTIONS = [(getattr(MPI, reduction.value), reduction) for reduction in Reduction]
 LOGICAL = frozenset({Reduction.LAND, Reduction.LOR, Reduction.LXOR})
@@ -69,6 +69,8 @@ def checked_counts(counts: Iterable[Any], name: str, comm: Communicator) -> tupl
         ) from None
     if len(checked) != comm.size or min(checked) < 0:
         raise ValueError(f"`{name}` must give each of the {comm.size} ranks a count of 0 or more, but is {checked}")
+    if sum(checked) > MOST_ELEMENTS:
+        raise ValueError(f"`{name}` is {checked}, and no array can have so many rows")
     return checked
 
 

@@ -45,6 +45,8 @@ def transposed(call: Call) -> Call:
         kind=kind,
         operand=call.result,
         result=call.operand,
+        operand_leaves=call.result_leaves,
+        result_leaves=call.operand_leaves,
         reduction=Reduction.SUM if kind.spec.reduces else None,
         counts=counts[0],
         recvcounts=counts[1],

@@ -12,7 +12,7 @@ import numpy as np
 from mpi4py import MPI
 
 from tokenize_pass.backend import library
-from tokenize_pass.ir.call import ADDRESS_FIELDS, ENVELOPE_FIELDS, TRACED, Call, Site
+from tokenize_pass.ir.call import ADDRESS_FIELDS, ENVELOPE_FIELDS, IN_ENVELOPE, TRACED, Call, Communicator, Site
 
 MIRRORED = {"source": "dest", "dest": "source", "recvtag": "sendtag", "sendtag": "recvtag"}
 _INT32 = np.iinfo(np.int32)
@@ -35,15 +35,22 @@ def of_tracers(addresses: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     return {**addresses, **dict.fromkeys(traced, TRACED)}, envelope
 
 
-@functools.lru_cache(maxsize=4096)
-def _on_device(addresses: tuple[int, ...], site: Site) -> Any:
-    return jax.device_put(np.array([*addresses, library.site_id(site)], np.int32))
+@functools.lru_cache(maxsize=1024)
+def _on_device(addresses: tuple[int, ...], site: Site, comm_id: int) -> Any:
+    return jax.device_put(np.array([*addresses, library.site_id(site), comm_id], np.int32))
 
 
-def of_values(addresses: Mapping[str, int], site: Site) -> tuple[dict[str, Any], Any]:
+@functools.cache
+def _any_communicator(rank: int, size: int, max_tag: int, private: bool) -> Communicator:
+    return Communicator(IN_ENVELOPE, "", rank, size, max_tag, private)
+
+
+def of_values(addresses: Mapping[str, int], site: Site, comm: Communicator) -> tuple[dict[str, Any], Any]:
     """As `of_tracers`, with everything in the envelope, so that eager ops of one shape share one program."""
-    envelope = _on_device(tuple([addresses.get(field, 0) for field in ADDRESS_FIELDS]), site)
-    return dict.fromkeys((*addresses, "site"), TRACED), envelope
+    envelope = _on_device(tuple([addresses.get(field, 0) for field in ADDRESS_FIELDS]), site, comm.id)
+    fields: dict[str, Any] = dict.fromkeys((*addresses, "site"), TRACED)
+    fields["comm"] = _any_communicator(comm.rank, comm.size, comm.max_tag, comm.private)
+    return fields, envelope
 
 
 def mirrored(envelope: Any) -> Any:

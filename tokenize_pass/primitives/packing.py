@@ -17,6 +17,8 @@ from jax import lax
 
 from tokenize_pass.ir.call import Block, Rows
 
+MOST_ELEMENTS = 2**48  # more than any machine can address, and their bytes still fit 64 bits
+
 
 class Leaf(NamedTuple):
     shape: tuple[int, ...]
@@ -33,16 +35,26 @@ class Layout(NamedTuple):
         return self._replace(leaves=tuple(Leaf(leaf.shape[count:], leaf.dtype) for leaf in self.leaves))
 
 
+def _checked_shape(shape: tuple[Any, ...], name: str) -> tuple[int, ...]:
+    if not all(isinstance(length, int | np.integer) for length in shape):
+        raise TypeError(f"`{name}` has the shape {shape}, but the size of a message must be known while tracing")
+    shape = tuple(map(int, shape))
+    if min(shape, default=0) < 0 or math.prod(length for length in shape if length) > MOST_ELEMENTS:
+        raise ValueError(f"`{name}` has the shape {shape}, which no array can have")
+    return shape
+
+
 def _describe(value: Any, name: str) -> Leaf:
     if isinstance(value, jax.ShapeDtypeStruct):
-        return Leaf(value.shape, jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True))
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+        return Leaf(_checked_shape(value.shape, name), dtype)
     try:
         aval = jax.typeof(value)
     except TypeError:
         aval = None
     if not isinstance(aval, jax.core.ShapedArray):
         raise TypeError(f"`{name}` must be a pytree of arrays, but holds {value!r} of type {type(value).__name__}")
-    return Leaf(aval.shape, aval.dtype)
+    return Leaf(_checked_shape(aval.shape, name), aval.dtype)
 
 
 def layout_of(tree: Any, name: str) -> Layout:
@@ -100,6 +112,12 @@ def message_blocks(layout: Layout, rows: Rows = ()) -> list[Block]:
         shape = (sum(math.prod(block.shape) for block in group.values()),) if others else first.shape
         blocks.append(Block((*rows, *shape), first.dtype))
     return blocks
+
+
+def message_leaves(layout: Layout) -> list[str]:
+    """For each message, the shapes that are packed into it, or nothing if it is one array."""
+    groups = [[list(block.shape) for block in group.values()] for group in _groups(layout)]
+    return [" ".join(map(str, shapes)) if len(shapes) > 1 else "" for shapes in groups]
 
 
 def pack(tree: Any, layout: Layout, rows: Rows = ()) -> list[Any]:

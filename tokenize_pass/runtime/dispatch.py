@@ -20,14 +20,14 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from tokenize_pass.backend import library
-from tokenize_pass.jax_internals import effect
+from tokenize_pass.jax_internals import effect, source_lines
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.runtime.effect_boundary import with_effect_hidden
 
 
 @dataclasses.dataclass(slots=True)
 class _LastCall:
-    """The last outermost call, from whichever thread. JAX's own tokens are kept for each thread apart."""
+    """The last call, from whichever thread. JAX's own tokens are kept for each thread apart."""
 
     token: Any = None
     thread: int = 0
@@ -45,7 +45,7 @@ def _first_completion() -> jax.Array:
 
 def _pending_tokens() -> list[Any]:
     own = effect.runtime_tokens().get(EFFECT)
-    # This thread's own token is at least as late as its last outermost call, and None after a barrier.
+    # This thread's own token is at least as late as its last call, and None after a barrier.
     foreign = _last.token if _last.thread != threading.get_ident() else None
     return [token for token in (foreign, own) if token is not None]
 
@@ -91,6 +91,41 @@ def _completion_after_flush() -> jax.Array:
     return _first_completion()
 
 
+def run_in_order(execute: Callable[[], Any]) -> Any:
+    """Runs a program that shows its effect to JAX, which would order it within its own thread only."""
+    if source_lines.is_in_callback():
+        return execute()  # it would wait for the program that has called back
+    with _lock:
+        if _last.token is not None and _last.thread != threading.get_ident():
+            effect.runtime_tokens()[EFFECT] = _last.token
+        try:
+            return execute()
+        finally:
+            _last.token, _last.thread, _last.is_array = (
+                effect.runtime_tokens().get(EFFECT),
+                threading.get_ident(),
+                False,
+            )
+
+
+def _holds_numpy(tree: Any) -> bool:
+    return any(issubclass(kind, np.ndarray) for kind in set(map(type, jax.tree_util.tree_leaves(tree))))
+
+
+def with_own_copies(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """JAX may read a NumPy array only when the call runs, and by then the user may have filled it anew."""
+    if not _holds_numpy((args, kwargs)):
+        return args, kwargs
+
+    def copied(argument: Any) -> Any:
+        """A static argument must stay the object that it is."""
+        if not _holds_numpy(argument):
+            return argument
+        return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, argument)
+
+    return tuple(map(copied, args)), {name: copied(value) for name, value in kwargs.items()}
+
+
 def _shifted(positions: Sequence[int]) -> tuple[int, ...]:
     return tuple(position + (position >= 0) for position in positions)
 
@@ -111,7 +146,14 @@ class Dispatcher:
         def outermost(_tokenize_pass_completion: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             return with_effect_hidden(lambda: function(*args, **kwargs), _tokenize_pass_completion)
 
-        outermost.__name__ = getattr(function, "__name__", "function")
+        outermost.__name__ = outermost.__qualname__ = getattr(function, "__name__", "function")
+        self._showing_effect = jax.jit(
+            function,
+            static_argnums=static_argnums,
+            static_argnames=static_argnames,
+            donate_argnums=donate_argnums,
+            donate_argnames=donate_argnames,
+        )
         self._compiled = jax.jit(
             outermost,
             static_argnums=_shifted(static_argnums),
@@ -120,14 +162,22 @@ class Dispatcher:
             donate_argnames=donate_argnames,
         )
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.stages.Traced:
+        """What it compiles to can be given to `run`."""
+        return self._compiled.trace(_first_completion(), *args, **kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any = None) -> Any:
         """Every microsecond here shows in a small call, so the usual case does as little as it can."""
+        args, kwargs = with_own_copies(args, kwargs)
+        if effect.checks_results():
+            # With the effect in view, JAX can be kept from running the function a second time.
+            return self._showing_effect(*args, **kwargs)
         with _lock:
             last = _last.token
             follows = _last.is_array and effect.runtime_tokens().get(EFFECT) is last and not library.has_failed()
             try:
                 completion = effect.runtime_token_array(last) if follows else _completion_after_flush()
-                completion, outputs = self._compiled(completion, *args, **kwargs)
+                completion, outputs = (compiled or self._compiled)(completion, *args, **kwargs)
             except ValueError as error:
                 # jit's C++ path gives a failure that it sees at once this type instead of the usual one.
                 if library.has_failed():

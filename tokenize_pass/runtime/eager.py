@@ -30,7 +30,7 @@ def _evaluate(*operands: Any, call: Call) -> Any:
     addresses = {field: getattr(call, field) for field in ADDRESS_FIELDS if getattr(call, field) is not None}
     addresses = {field: given[field] if value is TRACED else value for field, value in addresses.items()}
     assert isinstance(call.site, Site)
-    fields, envelope = envelopes.of_values(addresses, call.site)
+    fields, envelope = envelopes.of_values(addresses, call.site, call.comm)
     return run_compiled(_run_primitive, call.replace(**fields), data, envelope)
 
 

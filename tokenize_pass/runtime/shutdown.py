@@ -6,9 +6,11 @@ A rank that merely exits would wait in `MPI_Finalize` for peers that are waiting
 from __future__ import annotations
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  (its exit handler joins its threads, and must come after ours)
 import contextlib
 import os
 import sys
+import threading
 import time
 import traceback
 from types import TracebackType
@@ -18,18 +20,15 @@ from mpi4py import MPI
 
 from tokenize_pass import settings
 from tokenize_pass.runtime.dispatch import flush
+from tokenize_pass.runtime.interrupts import is_interactive
 
 _ABORT = "TOKENIZE_PASS_ABORT"
 # An abort can overtake the launcher's copying of this rank's last output.
 _SECONDS_FOR_OUTPUT = 0.3
 
 
-def _is_interactive() -> bool:
-    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
-
-
 def _may_abort() -> bool:
-    if settings.switch(_ABORT) is False or _is_interactive():
+    if settings.switch(_ABORT) is False or is_interactive():
         return False
     return MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1
 
@@ -54,16 +53,19 @@ def _died_of_exception() -> bool:
     return trace is not None and trace.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
 
 
-def _at_exit() -> None:
+def _before_joining_threads() -> None:
     if _died_of_exception() and _may_abort():
         _abort("an uncaught exception")
+
+
+def _at_exit() -> None:
     try:
         flush()
     except JaxRuntimeError:
         traceback.print_exc()
         if _may_abort():
             _abort("communication that failed")
-        if not _is_interactive():
+        if not is_interactive():
             # Python ignores errors at exit, and the status would say that all went well.
             _flush_output()
             os._exit(1)
@@ -82,4 +84,6 @@ def install() -> None:
                 _abort("an uncaught exception")
 
     sys.excepthook = hook
+    # Python waits for all threads before it runs `atexit`, and this is its only hook ahead of that.
+    threading._register_atexit(_before_joining_threads)  # type: ignore[attr-defined]
     atexit.register(_at_exit)

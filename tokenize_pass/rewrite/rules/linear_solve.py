@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -21,10 +22,12 @@ def _linear_solve(context: RuleContext, chain: Chain, inputs: list[Any]) -> Thre
     """
     solve: LinearSolve = context.construct
     *all_constants, vector = solve.split(inputs)
+    # JAX solves for a tangent with the primal's own functions, so a solve in a custom rule must send the same messages.
+    mode = dataclasses.replace(context.mode, derivative=False, backward=False)
 
     def threaded(function: Jaxpr, count: int) -> Jaxpr:
         def call(anchor: Any, constants: list[Any], token: Any, vector: list[Any]) -> list[Any]:
-            end, outputs = thread(function, context.mode, Chain(open_chain(token, anchor)), [*constants, *vector])
+            end, outputs = thread(function, mode, Chain(open_chain(token, anchor)), [*constants, *vector])
             return [end.token, *outputs]
 
         return jax.make_jaxpr(call)(chain.token, function.in_avals[:count], chain.token, function.in_avals[count:])

@@ -37,4 +37,7 @@ class ByteRange {
   bool derived_ = false;
 };
 
+// The size of a message that has been probed or received.
+std::int64_t MessageBytes(const mpi::Status& status);
+
 }  // namespace tokenize_pass

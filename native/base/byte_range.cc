@@ -1,4 +1,4 @@
-#include "mpi/byte_range.h"
+#include "base/byte_range.h"
 
 #include <algorithm>
 
@@ -22,6 +22,14 @@ void ByteRange::Derive(std::int64_t bytes, std::int64_t offset) {
   count = 1;
   displacement = 0;
   derived_ = true;
+}
+
+std::int64_t MessageBytes(const mpi::Status& status) {
+  int count = 0;
+  mpi::Get_count(&status, mpi::library.byte, &count);
+  std::int64_t bytes = count;
+  if (count < 0) mpi::Get_elements_x(&status, mpi::library.byte, &bytes);  // MPI_UNDEFINED: it does not fit an int
+  return bytes;
 }
 
 }  // namespace tokenize_pass

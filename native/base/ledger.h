@@ -1,0 +1,57 @@
+// What a rank remembers of a communicator's collectives. All members make them in one order, so their number, counted
+// from 1, is a clock that the members share.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/call.h"
+
+namespace tokenize_pass {
+
+struct Entry {
+  std::uint64_t hash;  // of all that the ranks must agree on; 0 once a difference has been reported
+  std::int32_t signature_text, site;
+  std::int32_t root;  // -1 if it has none
+  Activity activity;
+  bool derivative;
+};
+
+class Ledger {
+ public:
+  static constexpr std::uint64_t kAlwaysCompared = 1000;  // the first collectives, which need no record
+  static constexpr std::uint64_t kWindow = 64;            // of later ones, this many are compared at once
+
+  std::uint64_t key = 0;                      // names the ledger on all members
+  const std::vector<int>* members = nullptr;  // their ranks in COMM_WORLD
+  int rank = 0;
+  std::uint64_t count = 0;
+
+  // The collectives since the last comparison of a window: a hash of them, and a bit for each.
+  std::uint64_t running_hash = 0, differentiated = 0, constant = 0;
+
+  void Record(const Entry& entry) {
+    if (recent_.empty()) recent_.resize(kRemembered);
+    recent_[count % kRemembered] = {count, entry};
+  }
+
+  // Null if the collective was not recorded, or is too long ago.
+  Entry* Find(std::uint64_t number) {
+    if (recent_.empty()) return nullptr;
+    Slot& slot = recent_[number % kRemembered];
+    return slot.number == number && slot.entry.hash ? &slot.entry : nullptr;
+  }
+
+  bool has_records() const { return !recent_.empty(); }
+
+ private:
+  static constexpr std::uint64_t kRemembered = 2 * kWindow;  // a peer may be one window behind
+
+  struct Slot {
+    std::uint64_t number;
+    Entry entry;
+  };
+  std::vector<Slot> recent_;
+};
+
+}  // namespace tokenize_pass

@@ -1,0 +1,263 @@
+#include "monitor/agreement.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "monitor/claim.h"
+#include "monitor/watchdog.h"
+
+namespace tokenize_pass::agreement {
+namespace {
+
+using mpi::library;
+
+// Beside a collective of this size a comparison costs next to nothing.
+constexpr std::int64_t kAlwaysComparedBytes = 1 << 20;
+
+// The least and the greatest of all ranks' claims, which differ if any two do.
+struct Extremes {
+  Claim least, greatest;
+  std::uint64_t imbalance;
+};
+
+void CombineExtremes(void* in, void* inout, int* count, void* /*datatype*/) {
+  const auto order = [](const Claim& claim) { return std::tie(claim.hash, claim.activity, claim.rank); };
+  for (int i = 0; i < *count; ++i) {
+    // MPI does not know how the bytes must be aligned.
+    Extremes from, to;
+    std::memcpy(&from, static_cast<std::byte*>(in) + i * sizeof from, sizeof from);
+    std::memcpy(&to, static_cast<std::byte*>(inout) + i * sizeof to, sizeof to);
+    if (order(from.least) < order(to.least)) to.least = from.least;
+    if (order(from.greatest) > order(to.greatest)) to.greatest = from.greatest;
+    to.imbalance += from.imbalance;
+    std::memcpy(static_cast<std::byte*>(inout) + i * sizeof to, &to, sizeof to);
+  }
+}
+
+mpi::Handle Channel(const Communicator& comm) { return comm.is_private ? comm.side : comm.handle; }
+
+// Compares one collective.
+class Claims {
+ public:
+  Claims(const Communicator& comm, const Entry& entry, std::uint64_t imbalance)
+      : own(entry, comm.rank), all_{own, own, imbalance} {
+    static const auto type_and_reduction = [] {
+      std::pair<mpi::Handle, mpi::Handle> made;
+      mpi::Type_contiguous(sizeof(Extremes), library.byte, &made.first);
+      mpi::Type_commit(&made.first);
+      mpi::Op_create(CombineExtremes, /*commute=*/1, &made.second);
+      return made;
+    }();
+    const auto [type, reduction] = type_and_reduction;
+    mpi::Iallreduce(library.in_place, &all_, 1, type, reduction, Channel(comm), &request_);
+  }
+  Claims(const Claims&) = delete;
+
+  void Await(mpi::Wait wait) { mpi::Await(request_, wait); }
+  bool differ() const { return all_.least.hash != all_.greatest.hash; }
+  bool conflict() const { return Conflict(all_.least.activity, all_.greatest.activity); }
+  bool imbalanced() const { return all_.imbalance != 0; }
+  const Claim& other() const { return all_.least.hash != own.hash ? all_.least : all_.greatest; }
+  Doubt doubt() const {
+    return {Doubt::kCollectives, Doubt::kCollectives, UnpairedDerivative(all_.least, all_.greatest)};
+  }
+
+  const Claim own;
+
+ private:
+  Extremes all_;
+  mpi::Handle request_;
+};
+
+// A window of collectives. OR over the ranks leaves a bit in both words of a pair only if two ranks differ there.
+struct Digest {
+  explicit Digest(Ledger& ledger)
+      : hash(std::exchange(ledger.running_hash, 0)),
+        inverse(~hash),
+        differentiated(std::exchange(ledger.differentiated, 0)),
+        constant(std::exchange(ledger.constant, 0)) {}
+
+  void Reduce(const Communicator& comm, mpi::Handle* request) {
+    static const mpi::Handle type = library.handles.at("UINT64_T"), bitwise_or = library.handles.at("BOR");
+    if (request) return mpi::Iallreduce(library.in_place, this, 4, type, bitwise_or, comm.side, request);
+    mpi::Allreduce(library.in_place, this, 4, type, bitwise_or, comm.side);
+  }
+
+  bool is_clean() const { return !(hash & inverse) && !(differentiated & constant); }
+
+  std::uint64_t hash, inverse, differentiated, constant;
+};
+
+Entry EntryOf(const Op& op) {
+  const int root = HasRoot(op.kind) ? op.root() : -1;
+  const std::uint64_t hash = static_cast<std::uint64_t>(op.call->signature_hash) + 2 * (root + 1);
+  return {hash | 1,
+          static_cast<std::int32_t>(op.call->signature_text),
+          op.fields[kSite],
+          root,
+          op.call->operand.activity(),
+          op.derivative};
+}
+
+struct Due {
+  bool claims, digest;
+};
+
+Due Enter(const Op& op) {
+  Ledger& ledger = *op.comm->ledger;
+  const std::uint64_t number = ++ledger.count;
+  const Scrutiny level = scrutiny.load(std::memory_order_relaxed);
+  if (level == Scrutiny::kNone || op.comm->size == 1) return {};
+  if (!op.comm->is_private) return {level == Scrutiny::kDebug, false};
+  if (level != Scrutiny::kUsual || number <= Ledger::kAlwaysCompared) return {true, false};
+
+  const Entry entry = EntryOf(op);
+  const std::uint64_t position = number % Ledger::kWindow;
+  ledger.Record(entry);
+  // An alltoallv's counts are not the same on all ranks, so no hash of one rank's can stand for them.
+  const bool at_once = op.kind == Kind::kAlltoallv || op.bytes >= kAlwaysComparedBytes;
+  const std::uint64_t mixed = (ledger.running_hash ^ entry.hash) * 0x9e3779b97f4a7c15;
+  if (!at_once) ledger.running_hash = mixed ^ mixed >> 32;
+  ledger.differentiated |= std::uint64_t{entry.activity == Activity::kDifferentiated} << position;
+  ledger.constant |= std::uint64_t{entry.activity == Activity::kConstant} << position;
+  return {at_once, position == 0};
+}
+
+[[noreturn]] void ExplainCounts(const Op& op) {
+  struct Part {
+    std::int64_t bytes;
+    Claim sender;
+  };
+  const int size = op.comm->size;
+  const Claim own(EntryOf(op), op.comm->rank);
+  std::vector<Part> sent(size), coming(size);
+  for (int rank = 0; rank < size; ++rank) sent[rank] = {op.call->counts()[rank], own};
+  mpi::Alltoall(sent.data(), sizeof(Part), library.byte, coming.data(), sizeof(Part), library.byte, Channel(*op.comm));
+  for (int rank = 0; rank < size; ++rank) {
+    const std::int64_t expected = op.call->counts()[size + rank];
+    if (coming[rank].bytes == expected) continue;
+    throw OpError(
+        op, Join("the ranks disagree: rank ", rank, " sends ", coming[rank].bytes, " bytes, but this rank expects ",
+                 expected, "; it sends them at ", coming[rank].sender.site));
+  }
+  throw OpError(op, "the ranks disagree: another rank expects other counts than it is sent, and says which");
+}
+
+void Judge(const Claims& claims, const Op& op) {
+  if (claims.differ()) {
+    if (Entry* entry = op.comm->ledger->Find(op.comm->ledger->count)) entry->hash = 0;
+    throw OpError(op, Disagreement(claims.own, claims.other()));
+  }
+  if (claims.imbalanced()) ExplainCounts(op);
+  RefuseDoubted(op);
+  if (claims.conflict()) AddDoubt(*op.comm, claims.doubt());
+}
+
+// Goes through the window that ends with `op`, on all ranks together.
+void FindCulprit(const Op& op) {
+  Communicator& comm = *op.comm;
+  const std::uint64_t last = comm.ledger->count, first = last - Ledger::kWindow + 1;
+  std::optional<std::string> cause;
+  std::optional<Doubt> doubt;
+  for (std::uint64_t number = first; number <= last && !cause; ++number) {
+    const Entry* entry = comm.ledger->Find(number);
+    Claims claims(comm, entry ? *entry : Entry{0, -1, -1, -1, Activity::kEither, false}, 0);
+    claims.Await(mpi::Wait::kToTheEnd);
+    const std::string since = number == last
+                                  ? ""
+                                  : Join(". That was ", last - number, " collectives ago, at ", claims.own.site,
+                                         " on this rank, and no result since then can be trusted");
+    if (claims.differ()) {
+      cause = Disagreement(claims.own, claims.other()) + since;
+    } else if (doubt && entry && entry->derivative) {
+      cause = doubt->cause + since;
+    } else if (!doubt && claims.conflict()) {
+      doubt = claims.doubt();
+    }
+  }
+  for (std::uint64_t number = first; number <= last; ++number) {
+    if (Entry* entry = comm.ledger->Find(number)) entry->hash = 0;
+  }
+  if (cause) throw OpError(op, *cause);
+  if (doubt) AddDoubt(comm, *doubt);
+}
+
+// By communicator, a comparison that Ctrl-C broke off. MPI cannot take it back, so the next collective goes on with it.
+auto& broken_off = *new std::map<const Communicator*, std::unique_ptr<Claims>>;
+
+void CompareNow(const Op& op) {
+  const Entry entry = EntryOf(op);
+  std::unique_ptr<Claims>& open = broken_off[op.comm];
+  if (open && open->own.hash != Claim(entry, op.comm->rank).hash) {
+    throw OpError(op,
+                  Join("the ", open->own.text, " at ", open->own.site,
+                       " was interrupted and is still open; make it again on all ranks, or use another communicator"));
+  }
+  if (!open) open = std::make_unique<Claims>(*op.comm, entry, op.call->imbalance);
+  open->Await(mpi::Wait::kInterruptible);
+  const auto finished = broken_off.extract(op.comm);
+  Judge(*finished.mapped(), op);
+}
+
+}  // namespace
+
+struct Comparison {
+  std::optional<Claims> claims;
+  std::optional<Digest> digest;
+  mpi::Handle digest_request;
+};
+
+void Forget::operator()(Comparison* comparison) const { delete comparison; }
+
+bool Check(const Op& op) {
+  if (!broken_off.empty() && broken_off.count(op.comm)) {
+    CompareNow(op);  // it was entered the first time
+    return true;
+  }
+  const Due due = Enter(op);
+  if (due.digest) {
+    Digest digest(*op.comm->ledger);
+    mpi::Handle request;
+    digest.Reduce(*op.comm, library.polling_is_faster ? &request : nullptr);
+    if (library.polling_is_faster) mpi::Await(request);
+    if (!digest.is_clean()) FindCulprit(op);
+  }
+  if (due.claims) {
+    CompareNow(op);
+  } else {
+    RefuseDoubted(op);
+  }
+  return due.claims;
+}
+
+OpenComparison Start(const Op& op) {
+  if (!broken_off.empty() && broken_off.count(op.comm)) CompareNow(op);  // which throws: that one was blocking
+  const Due due = Enter(op);
+  if (!due.claims) RefuseDoubted(op);
+  if (!due.claims && !due.digest) return nullptr;
+  OpenComparison comparison(new Comparison);
+  if (due.digest) comparison->digest.emplace(*op.comm->ledger).Reduce(*op.comm, &comparison->digest_request);
+  if (due.claims) comparison->claims.emplace(*op.comm, EntryOf(op), 0);
+  return comparison;
+}
+
+void Finish(Comparison& comparison, const Op& op) {
+  if (comparison.digest) {
+    mpi::Await(comparison.digest_request, mpi::Wait::kInterruptible);
+    // The ranks wait at different points of their programs, so they cannot look for the culprit together.
+    if (!comparison.digest->is_clean()) {
+      watchdog::Linger();
+      throw OpError(op,
+                    "the ranks disagree on one of the 64 collectives up to this one; TOKENIZE_PASS_DEBUG=1 says which");
+    }
+  }
+  if (comparison.claims) {
+    comparison.claims->Await(mpi::Wait::kInterruptible);
+    Judge(*comparison.claims, op);
+  }
+}
+
+}  // namespace tokenize_pass::agreement
