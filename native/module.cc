@@ -13,6 +13,7 @@
 #include "monitor/debug.h"
 #include "monitor/ending.h"
 #include "monitor/interrupts.h"
+#include "monitor/vain_waits.h"
 #include "monitor/watchdog.h"
 #include "mpi/reducers.h"
 
@@ -121,7 +122,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("configure_watchdog", watchdog::Configure);
   module.def("set_logging", [](bool on) { debug::logs = on; });
   module.def("set_scrutiny", [](py::str name) { scrutiny = FromName<Scrutiny>(kScrutinyNames, name); });
-  module.def("use_inquiry_channel", [](std::uintptr_t handle) { inquiry::UseChannel({handle}); });
+  module.def("use_inquiry_channel", [](std::uintptr_t handle) { inquiry::channel = mpi::Handle{handle}; });
+  module.def("note_threads", [](bool others) { has_python_threads = others; });
   module.def("enter_import", watchdog::EnterImport);
   module.def("leave_import", watchdog::Leave);
   module.def("listen_for_interrupts", [](bool interactive) {

@@ -13,7 +13,7 @@ from tokenize_pass.optimise.pipeline import chosen_passes, optimise
 from tokenize_pass.primitives import derivatives
 from tokenize_pass.rewrite import guards, inner_derivatives, interpreter, mark_review, solve_cotangents
 from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve, side_effects
-from tokenize_pass.runtime import dispatch, eager, interrupts, shutdown
+from tokenize_pass.runtime import dispatch, eager, lookout, shutdown
 
 HOOKS = patches.Hooks(
     prepare_for_lowering=lambda jaxpr: optimise(_takeover.refuse_two_orders(jaxpr)),
@@ -51,8 +51,8 @@ def install() -> None:
     # Calls that JAX has dispatched must end before their communicator is freed, and before the process ends.
     communicators.before_release.append(dispatch.wait_quietly)
     shutdown.install()
-    interrupts.install()
+    lookout.install()
     # The only step that communicates: all ranks duplicate COMM_WORLD.
-    communicators.make_default(source_lines.importing_site(), interrupts.is_interactive())
+    communicators.make_default(source_lines.importing_site(), lookout.is_interactive())
     # From here on, `check` can tell the user's duplicates of COMM_WORLD apart.
     comm_identity.count_copies_of_world()

@@ -78,6 +78,13 @@ void Backoff::Pause() {
   }
 }
 
+bool IsDone(Handle& request) {
+  int done = 0;
+  Status unused;
+  Test(&request, &done, &unused);
+  return done;
+}
+
 int Await(Handle& request, Status& status, Wait wait) {
   for (Backoff backoff(wait);; backoff.Pause()) {
     int done = 0;

@@ -175,6 +175,9 @@ class Backoff {
   int rounds_ = 0;
 };
 
+// Completes the request if it can be, without waiting.
+bool IsDone(Handle& request);
+
 // Completes a request and returns MPI's error code.
 int Await(Handle& request, Status& status, Wait wait = Wait::kToTheEnd);
 void Await(Handle& request, Wait wait = Wait::kToTheEnd);

@@ -22,7 +22,8 @@ struct Summary {
   Communicator* comm;
   int fields[kFieldCount];
   std::int32_t operand_text, result_text;
-  std::int64_t bytes;  // of the larger of its arrays
+  std::uint64_t number;  // of a nonblocking collective, in its ledger
+  std::int64_t bytes;    // of the larger of its arrays
 };
 
 struct Op : Summary {

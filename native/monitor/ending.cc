@@ -1,10 +1,47 @@
 #include "monitor/ending.h"
 
+#include <chrono>
+#include <thread>
+
+#include "monitor/inquiry.h"
 #include "monitor/labels.h"
 #include "monitor/watchdog.h"
 
 namespace tokenize_pass::ending {
 namespace {
+
+template <typename Condition>
+void AnswerUntil(Condition condition) {
+  inquiry::Stance stance;
+  stance.ended = true;
+  for (inquiry::AnswerAll(stance); !condition(); inquiry::AnswerAll(stance)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+// No question is open once all ranks have passed it.
+void Barrier() {
+  AnswerUntil([] { return inquiry::Collect([](auto...) {}); });
+  mpi::Handle request;
+  mpi::Ibarrier(*inquiry::channel, &request);
+  AnswerUntil([&] { return mpi::IsDone(request); });
+}
+
+// With the next member, so that all members together close a ring.
+std::optional<std::string> CompareLastWindow(Ledger& ledger) {
+  const int next = (ledger.rank + 1) % ledger.members->size();
+  if ((*ledger.members)[next] < 0) return std::nullopt;
+  std::optional<inquiry::Answer> answer;
+  inquiry::Ask((*ledger.members)[next], ledger, 0);
+  AnswerUntil(
+      [&] { return inquiry::Collect([&](int, std::uint64_t, const inquiry::Answer& given) { answer = given; }); });
+  if (auto difference = inquiry::Difference(ledger, *answer)) return difference;
+  const Entry* missed = answer->count < ledger.count ? ledger.Find(answer->count + 1) : nullptr;
+  if (!missed) return std::nullopt;
+  const Claim own(*missed, ledger.rank);
+  return Join("the ranks disagree: this one ran ", own.text, ", at ", own.site, ", but rank ", next,
+              " ended without it");
+}
 
 // Neither reads the communicator's handle, which takes one register whatever its type.
 int CopyNothing(void* /*comm*/, int /*key*/, void* /*state*/, void* /*value*/, void* /*copy*/, int* copied) {
@@ -15,10 +52,16 @@ int CopyNothing(void* /*comm*/, int /*key*/, void* /*state*/, void* /*value*/, v
 int OnFinalize(void* /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
   finalized = true;
   watchdog::Retire();
-  if (!inquiry::HasChannel()) return 0;
+  if (!inquiry::channel) return 0;
   const std::string report = Join("tokenize_pass: rank ", world_rank, " is at the end of its program.\n");
   try {
-    if (const auto reason = inquiry::AwaitAllRanks()) watchdog::EndJob(report, *reason, 1);
+    Barrier();
+    for (std::int64_t id = 0; Communicator* comm = FindCommunicator(id); ++id) {
+      const auto reason = comm->ledger->has_records() ? CompareLastWindow(*comm->ledger) : std::nullopt;
+      if (reason) watchdog::EndJob(report, Join("on communicator ", comm->name, " ", *reason), 1);
+    }
+    Barrier();
+    inquiry::FinishAnswers();
     for (std::int64_t id = 0; Communicator* comm = FindCommunicator(id); ++id) {
       if (!comm->freed) labels::ReportUnreceived(*comm);
     }

@@ -9,8 +9,10 @@
 #include <iomanip>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "monitor/interrupts.h"
+#include "monitor/vain_waits.h"
 
 namespace tokenize_pass::watchdog {
 namespace {
@@ -76,7 +78,7 @@ class Vigil {
       EndJob(Report(seen_, waited), "TOKENIZE_PASS_TIMEOUT has passed", kTimeoutStatus);
     }
     if (waited >= kInquireAfter) {
-      if (const auto reason = Inquire()) EndJob(Report(seen_, waited), *reason, 1);
+      if (const auto verdict = Inquire()) Act(*verdict, waited);
     }
     if (!reported_ && waited >= report_seconds) {
       Print(Report(seen_, waited));
@@ -85,6 +87,15 @@ class Vigil {
   }
 
  private:
+  // At a prompt the user can interrupt the op, and keep the session.
+  void Act(const Verdict& verdict, double waited) {
+    if (verdict.certain && !interrupts::interactive) EndJob(Report(seen_, waited), verdict.reason, 1);
+    if (std::exchange(told_, true)) return;
+    Print(Report(seen_, waited) +
+          (verdict.certain ? "  It waits in vain: " : "  Unless another thread communicates, ") + verdict.reason +
+          ".\n");
+  }
+
   void OnInterrupt() {
     if (!interrupt_) interrupt_ = Clock::now();
     std::lock_guard lock(history_mutex);
@@ -99,25 +110,24 @@ class Vigil {
   }
 
   // Holding the lock keeps the next op from changing the ledgers meanwhile.
-  std::optional<std::string> Inquire() {
+  std::optional<Verdict> Inquire() {
     std::lock_guard lock(history_mutex);
     const Summary& op = seen_.ops[(seen_.count - 1) % kRemembered];
-    if (retired || !may_inquire || !inquiry::HasChannel() || !op.comm || !current || !Concerns(history))
-      return std::nullopt;
+    if (retired || !may_inquire || !inquiry::channel || !op.comm || !current || !Concerns(history)) return std::nullopt;
     if (const int rank = awaited; !case_ || rank != case_rank_) case_.emplace(op, case_rank_ = rank);
     try {
       return case_->Advance();
     } catch (const std::runtime_error& error) {
-      return error.what();
+      return Verdict{error.what(), true};
     }
   }
 
   const History seen_;
   const Clock::time_point since_ = Clock::now();
   std::optional<Clock::time_point> interrupt_;
-  std::optional<inquiry::Case> case_;
+  std::optional<WaitInquiry> case_;
   int case_rank_ = 0;
-  bool reported_ = false, warned_ = false;
+  bool reported_ = false, warned_ = false, told_ = false;
 };
 
 void Watch() {
@@ -159,7 +169,7 @@ void EnterImport(std::int32_t site) {
 }
 
 void Linger() {
-  if (may_inquire && inquiry::HasChannel()) std::this_thread::sleep_for(kLinger);
+  if (may_inquire && inquiry::channel) std::this_thread::sleep_for(kLinger);
 }
 
 void Retire() {

@@ -5,6 +5,7 @@
 
 #include "base/pool.h"
 #include "monitor/agreement.h"
+#include "monitor/vain_waits.h"
 #include "monitor/watchdog.h"
 #include "mpi/collectives.h"
 #include "mpi/point_to_point.h"
@@ -64,12 +65,14 @@ void Start(const Op& op) {
   const float handle = NextHandle();
   Pending& pending = pending_calls[handle];
   pending.start = op;
+  nonblocking_bytes += op.bytes;
   pending.buffer = HostPool().Take(std::max(call.operand_bytes, ResultOffset(op) + call.result_bytes));
   if (call.operand_bytes > 0) std::memcpy(pending.buffer.get(), op.in, call.operand_bytes);
 
   const Op own = OnOwnBuffer(op, pending);
   if (op.kind == Kind::kAllreduce) {
     pending.comparison = agreement::Start(own);
+    pending.start.number = op.comm->ledger->count;
     pending.requests = StartAllreduce(own);
   } else {
     pending.transfer.PostReceive(own);
@@ -88,6 +91,7 @@ void Wait(Op& op, Memory& memory) {
   Pending& pending = found->second;
   std::copy_n(pending.start.fields, kSite, op.fields);
   op.derivative = pending.start.derivative;
+  op.number = pending.start.number;
   watchdog::Enter(op);
 
   // If these throw, MPI may still use the buffer, which therefore stays in the table.
@@ -97,6 +101,7 @@ void Wait(Op& op, Memory& memory) {
   const Op own = OnOwnBuffer(op, pending);
   pending.transfer.Await(own);
 
+  nonblocking_bytes -= pending.start.bytes;
   const auto finished = pending_calls.extract(found);
   pending.transfer.Finish(own, memory);
   if (op.call->result_bytes > 0) std::memcpy(op.out, own.out, op.call->result_bytes);

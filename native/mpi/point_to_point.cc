@@ -307,7 +307,9 @@ void Transfer::Finish(const Op& op, Memory& memory) {
   } unlist{this};
   if (send_code_) mpi::Isend.Throw(send_code_);
   if (receiving_) {
+    const bool doubted = !op.comm->doubts.empty();  // perhaps by an earlier op of its own group
     CheckArrival(op);
+    if (doubted) RefuseDoubted(op);
     const std::int64_t bytes = op.call->result_bytes;
     if (incoming_) memory.Write(op.out, incoming_.get() + labels::FrontBytes(*op.comm, bytes), bytes);
     SetStatus(op, status_.source(), status_.tag() - TagBase(op.derivative));

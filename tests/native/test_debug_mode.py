@@ -90,3 +90,27 @@ def test_the_variable_logs_and_compares(run_job):
     assert sorted(re.findall(line, job.stderr, re.MULTILINE)) == ["0", "1"]
     assert job.status == 1
     assert re.search(r"job.py:5: the ranks disagree: this one runs bcast of float32\[3\] with root \d", job.stderr)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("comm", [None, WORLD], ids=["default", "user's"])
+def test_the_leaves_of_a_collective_are_compared(comparing, comm):
+    text = failure_of(lambda: tp.allreduce((X[:1], X) if ODD else (X, X[:1]), comm=comm))
+    assert "leaves [1] [4]" in text
+    assert "leaves [4] [1]" in text
+
+
+@pytest.mark.ranks(3)
+def test_the_leaves_of_a_message_are_compared(comparing):
+    text = failure_of(lambda: tp.sendrecv((X[:1], X), (X, X[:1]), every_call.LEFT, every_call.RIGHT))
+    assert re.search(
+        r"sent float32\[5\] with leaves \[1\] \[4\], at .* expects float32\[5\] with leaves \[4\] \[1\]", text
+    )
+
+
+@pytest.mark.ranks(3)
+def test_a_derivative_is_told_from_a_primal_on_a_users_communicator(comparing):
+    f = tp.auto_order(lambda x: tp.allreduce(x, comm=WORLD))
+    assert "runs derivative allreduce" in failure_of(
+        lambda: tp.auto_order(jax.grad(f) if ODD else lambda x: f(f(x)))(1.0)
+    )

@@ -22,6 +22,9 @@ def make_communicators():
         group = group_of(name, world.size, world.rank)
         comms[name] = world.Split(group[0], group.index(world.rank))
         comms[name].Set_name(name)
+    # The others stay as a user makes them, so that both sorts are drawn.
+    comms["reversed"] = tp.private(comms["reversed"])
+    comms["reversed"].Set_name("reversed")
     return comms
 
 

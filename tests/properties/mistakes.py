@@ -1,17 +1,20 @@
-"""Generated programs with one planted mistake, which `tp.check` must find.
+"""Generated programs with one planted mistake, which `tp.check` must find, and so must a run without it.
 
 The mistake is a step of two ops on which the ranks disagree. It stands anywhere among correct steps, and every rank
 wraps it as it does those. Nothing depends on run-time values, so "undecided" counts as a miss.
 """
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 from hypothesis import strategies as st
+from mpi4py import MPI
 
+import tokenize_pass as tp
 from properties.judge import WORLD, BrokenLawError, agreed, findings_of, shared_communicators, transformed
 from properties.laws import LAWS
 from properties.program import RUN_TIME_CONSTRUCTS, Op, Program, Wrap, record
@@ -171,3 +174,14 @@ def require_caught(planted):
 
     with jax.enable_x64(program.x64):
         agreed(look)
+
+
+def run_unchecked(planted):
+    """Runs it as a user would, and then ends the rank. The job must end by itself, and name the mistake."""
+    program = planted.views[WORLD.rank]
+    with jax.enable_x64(program.x64):
+        function, arguments = transformed(program, WORLD.rank, shared_communicators())
+        jax.block_until_ready(function(*arguments))
+    tp.flush()
+    MPI.Finalize()  # the other ranks may wait for this one, so it must not go back to the search
+    os._exit(0)

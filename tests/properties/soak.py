@@ -7,6 +7,7 @@ import argparse
 import collections
 import contextlib
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -22,18 +23,21 @@ def parse(arguments):
     parser.add_argument("--seed", type=int, default=0, help="the first seed; each program takes the next")
     parser.add_argument("--law", help="hold all programs to this law of laws.py")
     parser.add_argument("--mistakes", action="store_true", help="plant a mistake in each, which tp.check must find")
+    parser.add_argument("--unchecked", action="store_true", help="run those mistakes, each in a job that must name it")
     parser.add_argument("--fault", help="first break the package with this fault of faults.py")
     parser.add_argument("--no-shrink", action="store_true", help="print a failing program as it was drawn")
     parser.add_argument("--timeout", type=float, default=30, help="the seconds in one op that count as a hang")
     parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)  # the journal, and the range of seeds
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    options.mistakes |= options.unchecked
+    return options
 
 
 def run_job(options):
     """On every rank. Rank 0 notes what it is about to run, since it may not live to report it."""
     from properties.faults import FAULTS
     from properties.judge import WORLD, BrokenLawError, judge, search
-    from properties.mistakes import MISTAKES, mistakes_on, planted_programs, require_caught
+    from properties.mistakes import MISTAKES, mistakes_on, planted_programs, require_caught, run_unchecked
     from properties.strategies import programs
 
     journal, first, stop = options.job
@@ -45,6 +49,8 @@ def run_job(options):
 
     def test(program):
         note(outcome="ended its job", program=str(program))
+        if options.unchecked:
+            run_unchecked(program)
         with FAULTS[options.fault]() if options.fault else contextlib.nullcontext():
             (require_caught if options.mistakes else judge)(program)
         note(outcome="passed", program=str(program))
@@ -52,7 +58,7 @@ def run_job(options):
     for seed in range(int(first), int(stop)):
         group, strategy = "correct", programs(WORLD.size, options.law)
         if options.mistakes:
-            names = mistakes_on(WORLD.size)
+            names = [name for name in mistakes_on(WORLD.size) if not (options.unchecked and MISTAKES[name].warning)]
             name = names[seed % len(names)]
             group, strategy = MISTAKES[name].error_class, planted_programs(WORLD.size, name)
         try:
@@ -90,11 +96,33 @@ def run_seeds(options, size, seeds):
     return list(entries.values())
 
 
+def run_unchecked_seeds(options, size, seeds):
+    """A mistake counts as caught if the job names an op's line by itself, without the help of a time limit."""
+    from harness import launch
+
+    entries = []
+    for seed in seeds:
+        with tempfile.NamedTemporaryFile("r", prefix="soak") as journal:
+            arguments = [*sys.argv[1:], "--job", journal.name, seed, seed + 1]
+            environment = {"TOKENIZE_PASS_TIMEOUT": str(options.timeout)}
+            job = launch.run(__file__, size, args=arguments, env=environment, timeout=4 * options.timeout, cwd=None)
+            entry = json.loads(journal.readline())
+        ended = job.status != 0 and "TIMEOUT" not in job.stderr
+        caught = (ended or "never received" in job.stderr) and re.search(
+            r"tokenize_pass: rank .*op\d+:\d+", job.stderr.replace("\n  ", " ")
+        )
+        entries.append(entry | {"outcome": "passed" if caught else "failed"})
+        if not caught:
+            print(f"Seed {seed} on {size} ranks went unnoticed: {entry['program']}\n{job.stderr}", flush=True)
+    return entries
+
+
 def main(options):
     share, failed = -(-options.count // len(options.ranks)), False
     for position, size in enumerate(options.ranks):
         first = options.seed + position * share
-        entries = run_seeds(options, size, range(first, min(first + share, options.seed + options.count)))
+        seeds = range(first, min(first + share, options.seed + options.count))
+        entries = (run_unchecked_seeds if options.unchecked else run_seeds)(options, size, seeds)
         distinct = len({entry.get("program", entry["seed"]) for entry in entries})
         print(f"{size} ranks: {distinct} different programs", flush=True)
         for (group, outcome), count in sorted(collections.Counter((e["group"], e["outcome"]) for e in entries).items()):

@@ -33,6 +33,7 @@ _HANDLES: Final = (
 has_failed = _native.has_failed
 clear_failure = _native.clear_failure
 set_logging = _native.set_logging
+note_threads = _native.note_threads
 listen_for_interrupts = _native.listen_for_interrupts
 
 
@@ -44,6 +45,7 @@ def has_cuda_support() -> bool:
 @functools.cache
 def site_id(site: Site) -> int:
     """The number that stands for a site in an envelope."""
+    _native.text_id(site.file)  # a peer's label names a line by its file's id
     return _native.text_id(str(site))
 
 

@@ -20,7 +20,7 @@ from mpi4py import MPI
 
 from tokenize_pass import settings
 from tokenize_pass.runtime.dispatch import flush
-from tokenize_pass.runtime.interrupts import is_interactive
+from tokenize_pass.runtime.lookout import is_interactive
 
 _ABORT = "TOKENIZE_PASS_ABORT"
 # An abort can overtake the launcher's copying of this rank's last output.

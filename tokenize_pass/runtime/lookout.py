@@ -1,7 +1,8 @@
-"""Keeps Ctrl-C working while an op blocks.
+"""A thread that tells the native watchdog what only Python knows, since the watchdog never takes the GIL.
 
-The native layer's handler stands in front of Python's, and every `signal.signal` removes it. asyncio calls that in each
-`run`, and a notebook's kernel for each cell.
+One thing is whether Ctrl-C should stop the program. The native handler stands in front of Python's, and every
+`signal.signal` removes it: asyncio calls that in each `run`, and a notebook's kernel for each cell. The other is
+whether the program has threads, which could end a wait that looks like a deadlock.
 """
 
 from __future__ import annotations
@@ -26,13 +27,14 @@ def _stops_the_program(handler: object) -> bool:
     return handler is signal.default_int_handler or module == "asyncio.runners"
 
 
-def _keep_listening() -> None:
+def _look_out() -> None:
     while True:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
+        library.note_threads(threading.active_count() > 2)
         if _stops_the_program(signal.getsignal(signal.SIGINT)):
             library.listen_for_interrupts(is_interactive())
 
 
 def install() -> None:
     library.listen_for_interrupts(is_interactive())
-    threading.Thread(target=_keep_listening, name="tokenize_pass interrupts", daemon=True).start()
+    threading.Thread(target=_look_out, name="tokenize_pass lookout", daemon=True).start()
