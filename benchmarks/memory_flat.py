@@ -38,6 +38,15 @@ def one_by_one(function):
     return repeat
 
 
+def on_new_communicators(x, calls):
+    for _ in range(calls // 200):
+        comm = WORLD.Dup()
+        x = tp.bcast(x, 0, comm=comm)
+        tp.flush()
+        comm.Free()
+    return x
+
+
 def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
@@ -47,6 +56,7 @@ def main(calls):
         "rounds of mixed ops in a compiled loop": in_one_loop,
         "calls of an ordered function": one_by_one(tp.auto_order(lambda x: tp.allreduce(x) / WORLD.size)),
         "eager ops": one_by_one(lambda x: tp.bcast(x, 0)),
+        "/ 200 rounds of Dup, an eager op and Free": on_new_communicators,
     }
     x, worst = jnp.ones(4), 0
     for name, run in workloads.items():

@@ -11,6 +11,7 @@ from tokenize_pass.compat import _takeover
 from tokenize_pass.jax_internals import effect, patches, source_lines, versions
 from tokenize_pass.optimise.pipeline import chosen_passes, optimise
 from tokenize_pass.primitives import derivatives
+from tokenize_pass.primitives.communication import calls_in
 from tokenize_pass.rewrite import guards, inner_derivatives, interpreter, mark_review, solve_cotangents
 from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve, side_effects
 from tokenize_pass.runtime import dispatch, eager, lookout, shutdown
@@ -25,6 +26,7 @@ HOOKS = patches.Hooks(
     explain_failed_transpose=guards.explain_failed_transpose,
     order_differentiated=inner_derivatives.order_differentiated,
     review_marks=mark_review.review_marks,
+    is_from_auto_order=lambda jaxpr: any(call.chained or call.spmd for call in calls_in(jaxpr)),
     run_in_order=dispatch.run_in_order,
 )
 

@@ -47,7 +47,8 @@ def test_a_dead_rank_is_a_failure(samples):
 
 
 def test_a_leftover_message_is_a_failure(samples):
-    assert samples["test_leftover"].startswith("failure: Rank 1: A message is left over: 4 bytes from rank 0")
+    assert samples["test_leftover"].startswith("failure: Rank 1: A message is left over")
+    assert "from rank 0 with tag 7" in samples["test_leftover"]
 
 
 def test_one_summary_counts_each_test_once(samples):

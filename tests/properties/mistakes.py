@@ -7,6 +7,7 @@ wraps it as it does those. Nothing depends on run-time values, so "undecided" co
 import dataclasses
 import os
 import re
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -179,9 +180,13 @@ def require_caught(planted):
 def run_unchecked(planted):
     """Runs it as a user would, and then ends the rank. The job must end by itself, and name the mistake."""
     program = planted.views[WORLD.rank]
-    with jax.enable_x64(program.x64):
-        function, arguments = transformed(program, WORLD.rank, shared_communicators())
-        jax.block_until_ready(function(*arguments))
-    tp.flush()
+    os.environ["TOKENIZE_PASS_OPTIMISE"] = ""  # grouping would mend a cycle of receives
+    try:
+        with jax.enable_x64(program.x64):
+            function, arguments = transformed(program, WORLD.rank, shared_communicators())
+            jax.block_until_ready(function(*arguments))
+        tp.flush()
+    except (RuntimeError, ValueError):
+        sys.excepthook(*sys.exc_info())  # as if it were uncaught, where Hypothesis would try it again
     MPI.Finalize()  # the other ranks may wait for this one, so it must not go back to the search
     os._exit(0)

@@ -21,6 +21,7 @@ from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 
 Function = Callable[..., Any]
+_FROM_AUTO_ORDER: Final = "tokenize_pass.auto_order"
 
 
 class Hooks(NamedTuple):
@@ -35,7 +36,8 @@ class Hooks(NamedTuple):
     explain_failed_transpose: Callable[[Jaxpr, Exception], None]
     order_differentiated: Callable[[Function, bool, bool], Function]  # the function, has_aux, in reverse mode
     review_marks: Callable[[Jaxpr, int], None]  # the linear function, and how many of its last inputs are tangents
-    run_in_order: Callable[[Callable[[], Any]], Any]  # a compiled program that has the effect
+    is_from_auto_order: Callable[[Jaxpr], bool]
+    run_in_order: Callable[[Callable[[], Any]], Any]  # a compiled program that is from auto_order
 
 
 # Each wrapper gets the hooks and JAX's own function, and then that function's arguments.
@@ -48,6 +50,8 @@ def _lower_function(hooks: Hooks, lower: Function, ctx: Any, name: str, jaxpr: J
     if (kinds := kwargs.get("propagated_out_mem_kinds")) is not None and len(kinds) == len(jaxpr.outvars):
         tokens = len(effects.ordered_effects.filter_in(jaxpr.effects))
         kwargs["propagated_out_mem_kinds"] = (None,) * tokens + tuple(kinds)
+    if hooks.is_from_auto_order(jaxpr):
+        ctx.add_keepalive(_FROM_AUTO_ORDER)  # the one thing that JAX hands on from here to the compiled program
     return lower(ctx, name, hooks.prepare_for_lowering(jaxpr), *args, **kwargs)
 
 
@@ -135,7 +139,9 @@ def _execute(hooks: Hooks, execute: Function, program: Any, *args: Any) -> Any:
     if EFFECT not in program.ordered_effects:
         return execute(program, *args)
     try:
-        return hooks.run_in_order(lambda: execute(program, *args))
+        if any(isinstance(kept, str) and kept == _FROM_AUTO_ORDER for kept in program.keepalive):
+            return hooks.run_in_order(lambda: execute(program, *args))
+        return execute(program, *args)
     except api_util.InternalFloatingPointError as error:
         # JAX would catch it, and run the function again op by op.
         raise FloatingPointError(

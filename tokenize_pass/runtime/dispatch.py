@@ -171,7 +171,7 @@ class Dispatcher:
         args, kwargs = with_own_copies(args, kwargs)
         if effect.checks_results():
             # With the effect in view, JAX can be kept from running the function a second time.
-            return self._showing_effect(*args, **kwargs)
+            return run_in_order(lambda: self._showing_effect(*args, **kwargs))
         with _lock:
             last = _last.token
             follows = _last.is_array and effect.runtime_tokens().get(EFFECT) is last and not library.has_failed()
