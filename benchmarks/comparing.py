@@ -16,7 +16,12 @@ from tokenize_pass.backend import _native
 
 GOAL = 1.05
 SIZES = {"8 B": 8, "1 KiB": 1 << 10, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
-OPS = {"allreduce": tp.allreduce, "sendrecv": lambda x: tp.sendrecv(x, x, PEER, PEER)}
+OPS = {
+    "allreduce": tp.allreduce,
+    "sendrecv": lambda x: tp.sendrecv(x, x, PEER, PEER),
+    # With no other process involved, the difference is the package's own work on a label.
+    "sendrecv to itself": lambda x: tp.sendrecv(x, x, WORLD.rank, WORLD.rank),
+}
 
 
 def ratio(op, nbytes):
@@ -42,9 +47,10 @@ def main():
     for name, op in OPS.items():
         for size, nbytes in SIZES.items():
             value, seconds = ratio(op, nbytes)
-            worst = max(worst, value)
+            has_goal = "itself" not in name
+            worst = max(worst, value) if has_goal else worst
             if WORLD.rank == 0:
-                verdict = "met" if value <= GOAL else "MISSED"
+                verdict = ("met" if value <= GOAL else "MISSED") if has_goal else "for the profile"
                 print(f"{name} {size}: {value:.2f} {verdict} ({seconds * 1e6:.2f} us without)", flush=True)
     return int(worst > GOAL)
 

@@ -39,7 +39,7 @@ def one_by_one(function):
 
 
 def on_new_communicators(x, calls):
-    for _ in range(calls // 200):
+    for _ in range(calls):
         comm = WORLD.Dup()
         x = tp.bcast(x, 0, comm=comm)
         tp.flush()
@@ -53,20 +53,20 @@ def peak_bytes():
 
 def main(calls):
     workloads = {
-        "rounds of mixed ops in a compiled loop": in_one_loop,
-        "calls of an ordered function": one_by_one(tp.auto_order(lambda x: tp.allreduce(x) / WORLD.size)),
-        "eager ops": one_by_one(lambda x: tp.bcast(x, 0)),
-        "/ 200 rounds of Dup, an eager op and Free": on_new_communicators,
+        "rounds of mixed ops in a compiled loop": (in_one_loop, calls),
+        "calls of an ordered function": (one_by_one(tp.auto_order(lambda x: tp.allreduce(x) / WORLD.size)), calls),
+        "eager ops": (one_by_one(lambda x: tp.bcast(x, 0)), calls),
+        "rounds of Dup, an eager op and Free": (on_new_communicators, calls // 200),
     }
     x, worst = jnp.ones(4), 0
-    for name, run in workloads.items():
-        run(x, calls // 100).block_until_ready()
+    for name, (run, count) in workloads.items():
+        run(x, count // 100).block_until_ready()
         before = peak_bytes()
-        run(x, calls).block_until_ready()
+        run(x, count).block_until_ready()
         growth = WORLD.allreduce(peak_bytes() - before, MPI.MAX)
         worst = max(worst, growth)
         if WORLD.rank == 0:
-            print(f"{calls:,} {name}: peak memory grew by {growth // 1024:,} KiB", flush=True)
+            print(f"{count:,} {name}: peak memory grew by {growth // 1024:,} KiB", flush=True)
     return int(worst > ALLOWED_BYTES)
 
 

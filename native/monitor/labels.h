@@ -15,7 +15,8 @@ struct Label {
   bool in_front;  // of the message
 };
 
-inline constexpr std::int64_t kMostCopiedBytes = 2048;
+// Up to about here, two copies cost less than a second message.
+inline constexpr std::int64_t kMostCopiedBytes = 12 << 10;
 
 inline bool AreUsed(const Communicator& comm) { return comm.is_private && scrutiny != Scrutiny::kNone; }
 

@@ -127,7 +127,7 @@ def nonblocking(x, like):
 
 
 # Round the size from which a label travels on its own.
-@pytest.mark.parametrize("count", [0, 1, 508, 512, 513, 100_000])
+@pytest.mark.parametrize("count", [0, 1, 3068, 3072, 3073, 100_000])
 @pytest.mark.parametrize("exchange", [blocking, nonblocking])
 def test_a_message_of_another_dtype(exchange, count):
     x = np.arange(count, dtype=np.float32)
@@ -136,7 +136,7 @@ def test_a_message_of_another_dtype(exchange, count):
     np.testing.assert_array_equal(exchange(x + RANK, x), x + LEFT)
 
 
-@pytest.mark.parametrize(("sent", "expected"), [(512, 516), (516, 512), (0, 4)])
+@pytest.mark.parametrize(("sent", "expected"), [(3072, 3076), (3076, 3072), (0, 4)])
 def test_a_label_is_not_taken_for_data(sent, expected):
     text = failure_of(lambda: blocking(jnp.ones(sent), jnp.ones(expected)))
     assert re.search(rf"has {4 * sent} bytes, but the receive expects {4 * expected} bytes; .*{LINE}", text)
@@ -151,7 +151,7 @@ def test_a_receive_that_overtakes_an_open_one_gets_its_own_label():
         second = tp.recv(integers, LEFT)
         return tp.wait((first, sends))[0], second
 
-    floats, integers = tp.passive()(exchange)(jnp.full(1000, RANK + 0.5), jnp.full(1000, RANK))
+    floats, integers = tp.passive()(exchange)(jnp.full(4000, RANK + 0.5), jnp.full(4000, RANK))
     assert (floats[0], integers[0]) == (LEFT + 0.5, LEFT)
 
 
