@@ -8,7 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# Handlers load on the jaxlib whose headers they were built with and on newer ones, so the module records that version.
+# Handlers load on no jaxlib that is older than the headers they were built with, so the module records that version.
 if(NOT JAXLIB_DIR)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c

@@ -11,6 +11,8 @@ MPI4JAX = try
 # Arguments for pytest, and for tests/properties/soak.py.
 TESTS =
 SOAK =
+# The JAX whose GPU compiler is tested: by default the newest that has a CUDA plugin.
+GPU_JAX = 0.12.1
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -22,7 +24,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find tokenize_pass -n
 comma := ,
 install = "$(BIN)/python" -m pip install --quiet '$(PACKAGE)$(if $(1),[$(1)])' $(REQUIRE)
 
-.PHONY: demo test lint soak bench sanitize test-gpu
+.PHONY: demo test lint soak bench sanitize test-gpu test-gpu-compiler test-older-mpis
 .NOTPARALLEL:
 
 demo: $(VENV)/.package
@@ -49,6 +51,12 @@ sanitize: $(VENV)/.tests
 
 test-gpu:
 	PYTHON="$(PYTHON)" bash tests/native/gpu.sh
+
+test-gpu-compiler:
+	PYTHON="$(PYTHON)" bash tests/gpu_compiler/run.sh "$(VENV)-gpu-$(GPU_JAX)" $(GPU_JAX) $(TESTS)
+
+test-older-mpis:
+	PYTHON="$(PYTHON)" bash tests/native/older_mpis.sh $(TESTS)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv "$(VENV)"

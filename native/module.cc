@@ -130,8 +130,7 @@ PYBIND11_MODULE(_native, module) {
     interrupts::interactive = interactive;
     interrupts::Listen();
   });
-  module.def("query_cuda_support", mpi::QueryCudaSupport);
-  module.def("set_device_pointers", [](bool on) { cuda::mpi_takes_device_pointers = on; });
+  module.def("set_device_pointers", cuda::UseDevicePointers);
   module.def("set_count_limit", SetCountLimit);
 }
 

@@ -68,6 +68,28 @@ def _launcher() -> tuple[str, int] | None:
     return None
 
 
+def _computes_on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def _try_device_pointers() -> bool:
+    """Whether MPI moves arrays in the GPU's memory rightly. A library that cannot may also end the job."""
+    world = MPI.COMM_WORLD
+    if world.rank == 0:
+        print(f"{'GPU pointers':<14} trying; if the job ends here, they do not work", flush=True)
+    world.Barrier()
+    try:
+        wrong = self_test.failed_large_messages()
+    except jax.errors.JaxRuntimeError:
+        print(f"{'GPU pointers':<14} FAILED; set {cuda.VARIABLE}=0", flush=True)
+        raise  # which ends the job, since a peer may be waiting
+    wrong = sorted({name for names in world.allgather(wrong) for name in names})
+    if world.rank == 0:
+        verdict = f"FAILED, with wrong results of {', '.join(wrong)}; set {cuda.VARIABLE}=0" if wrong else "work"
+        print(f"{'GPU pointers':<14} {verdict}", flush=True)
+    return not wrong
+
+
 def main() -> int:
     world = MPI.COMM_WORLD
     if world.rank == 0:
@@ -88,6 +110,11 @@ def main() -> int:
     if not launcher and world.size == 1:
         print("To test real messages too, run: mpiexec -n 2 python -m tokenize_pass")
         return 1 if broken else 0
+    on_gpu = world.allreduce(_computes_on_gpu(), MPI.LOR)
+    if on_gpu and world.allreduce(cuda.route().device_pointers, MPI.LOR):
+        broken += [] if _try_device_pointers() else ["GPU pointers"]
+    elif on_gpu and world.rank == 0:
+        print(f"{'GPU pointers':<14} not tried; to try them, run this again with {cuda.VARIABLE}=1")
     failures = {rank: names for rank, names in enumerate(world.allgather(broken + self_test.failed_ops())) if names}
     if world.rank == 0:
         print(f"{'self-test':<14} {f'FAILED, by rank: {failures}' if failures else 'passed'}")

@@ -16,7 +16,7 @@ from tokenize_pass.analysis.schedule.reader import schedule
 from tokenize_pass.backend.library import TARGET
 from tokenize_pass.decorator import auto_order
 from tokenize_pass.jax_internals import patches
-from tokenize_pass.ops.blocking import allgather, allreduce, recv, send, sendrecv
+from tokenize_pass.ops.blocking import allgather, allreduce, bcast, recv, send, sendrecv
 from tokenize_pass.ops.resolve import as_rank
 
 
@@ -37,6 +37,16 @@ def failed_ops() -> list[str]:
         "gradient": (gradient, right + 1),
     }
     return [name for name, (result, expected) in checks.items() if not np.array_equal(result, expected)]
+
+
+def failed_large_messages() -> list[str]:
+    """The same for arrays so large that MPI moves them from one GPU's memory to another's. Collective."""
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    left, right = (rank - 1) % size, (rank + 1) % size
+    ramp = np.arange(1 << 20, dtype=np.int32)
+    results = auto_order(lambda x: (sendrecv(x, x, left, right), allreduce(x), bcast(x, size - 1)))(ramp + rank)
+    expected = {"sendrecv": ramp + left, "allreduce": size * ramp + sum(range(size)), "bcast": ramp + size - 1}
+    return [name for name, result in zip(expected, results, strict=True) if not np.array_equal(result, expected[name])]
 
 
 # The programs below send nothing. Each gives True if its patch has done its work.

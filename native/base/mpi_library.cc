@@ -38,17 +38,6 @@ void Load(const std::string& mpi4py_path) {
   }
 }
 
-std::optional<bool> QueryCudaSupport() {
-  if (!mpi4py_module) return std::nullopt;  // MPI may not be initialised yet
-  if (void* query = FindSymbol("MPIX_Query_cuda_support")) return reinterpret_cast<int (*)()>(query)() == 1;
-  if (void* query = FindSymbol("MPIX_GPU_query_support")) {
-    constexpr int kCuda = 0;  // MPIX_GPU_SUPPORT_CUDA
-    int supported = 0;
-    return !reinterpret_cast<int (*)(int, int*)>(query)(kCuda, &supported) && supported;
-  }
-  return std::nullopt;
-}
-
 std::string ErrorText(int code) {
   char text[8192];  // above every library's MPI_MAX_ERROR_STRING
   int length = 0;
@@ -76,6 +65,12 @@ void Backoff::Pause() {
     ++yields;
     sched_yield();
   }
+}
+
+void Advance(Handle request) {
+  int done = 0;
+  Status unused;
+  Request_get_status.Try(request, &done, &unused);
 }
 
 bool IsDone(Handle& request) {

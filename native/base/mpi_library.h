@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -48,9 +47,6 @@ inline int Status::tag() const { return words[library.tag_word]; }
 
 // Binds every `Function`, to a profiler's wrapper if one is loaded and else to the library that mpi4py uses.
 void Load(const std::string& mpi4py_path);
-
-// What the library says of its support for CUDA's pointers, or nothing if it cannot be asked.
-std::optional<bool> QueryCudaSupport();
 
 std::string ErrorText(int code);
 
@@ -127,6 +123,7 @@ inline Function<Out, int, Handle, int, int, Handle, Status*> Recv{"MPI_Recv"};
 inline Function<int, int, Handle, int*, Handle*, Status*> Improbe{"MPI_Improbe"};
 inline Function<Out, int, Handle, Handle*, Handle*> Imrecv{"MPI_Imrecv"};
 inline Function<Handle*, int*, Status*> Test{"MPI_Test"};
+inline Function<Handle*> Request_free{"MPI_Request_free"};
 inline Function<Handle, int*, Status*> Request_get_status{"MPI_Request_get_status"};
 inline Function<const Status*, Handle, int*> Get_count{"MPI_Get_count"};
 inline Function<const Status*, Handle, std::int64_t*> Get_elements_x{"MPI_Get_elements_x"};
@@ -174,6 +171,9 @@ class Backoff {
   const Wait wait_;
   int rounds_ = 0;
 };
+
+// Lets MPI work, and leaves the request and any error for `Await`.
+void Advance(Handle request);
 
 // Completes the request if it can be, without waiting.
 bool IsDone(Handle& request);

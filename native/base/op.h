@@ -45,8 +45,12 @@ class Memory {
   virtual void Read(void* host, const void* from, std::size_t bytes) { std::memcpy(host, from, bytes); }
   virtual void Write(void* to, const void* host, std::size_t bytes) { std::memcpy(to, host, bytes); }
   virtual void Zero(void* to, std::size_t bytes) { std::memset(to, 0, bytes); }
-  // Whether `op.in` may be read yet. Only in a group can it be late.
-  virtual bool HasOperand(const Op&) { return true; }
+  // Whether arrays are copied from and to a device while their op runs.
+  virtual bool IsStaged() const { return false; }
+  // Whether the first bytes of `op.in` may be read yet. They can be late in a message or an allreduce.
+  virtual bool HasOperand(const Op&, std::int64_t /*bytes*/) { return true; }
+  // Announces that the first bytes of `op.out` are complete.
+  virtual void DeliverFirst(const Op&, std::int64_t /*bytes*/) {}
   // Announces that `op.out` and `op.status` are complete.
   virtual void Deliver(const Op&) {}
 

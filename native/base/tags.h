@@ -10,4 +10,7 @@ inline int MaxUserTag() { return mpi::library.derivative_tags - 2; }
 inline int TagBase(bool derivative) { return derivative ? mpi::library.derivative_tags : 0; }
 inline int MirrorTag() { return MaxUserTag() + 1; }  // counted from the upper half's base
 
+// On the inquiry channel, which carries no message of the user's.
+enum ChannelTag { kQuestionTag, kAnswerTag, kInvitationTag, kPieceTag };
+
 }  // namespace tokenize_pass

@@ -1,12 +1,17 @@
 #include "cuda/cuda_staging.h"
 
+#include <algorithm>
+#include <atomic>
 #include <list>
 #include <memory>
 
 #include "base/pool.h"
+#include "cuda/crash_report.h"
 #include "monitor/claim.h"
 #include "mpi/collectives.h"
 #include "mpi/execute.h"
+#include "mpi/nonblocking.h"
+#include "mpi/pieces.h"
 
 namespace tokenize_pass::cuda {
 namespace {
@@ -14,6 +19,8 @@ namespace {
 constexpr std::size_t kPinnedIdleLimit = std::size_t{512} << 20;
 // In a group, an operand of this size is worth a wait of its own: it is copied while earlier ones are being sent.
 constexpr std::int64_t kOverlapBytes = 1 << 20;
+
+std::atomic<bool> mpi_takes_device_pointers{false};
 
 DevicePointer OnDevice(const void* pointer) { return reinterpret_cast<DevicePointer>(pointer); }
 
@@ -43,6 +50,18 @@ Event RecordEvent(Stream stream) {
   Event event(handle);
   GetDriver().cuEventRecord(handle, stream);
   return event;
+}
+
+bool HasHappened(const Event& event) {
+  const int code = GetDriver().cuEventQuery.Try(event.get());
+  if (code && code != kNotReady) Throw(GetDriver().cuEventQuery.name, code);
+  return !code;
+}
+
+// Most libraries move a nonblocking call's data only while they are called.
+void AwaitEvent(const Event& event) {
+  if (!HasOpenCalls()) return GetDriver().cuEventSynchronize(event.get());
+  for (mpi::Backoff backoff; !HasHappened(event); backoff.Pause()) AdvanceOpenCalls();
 }
 
 void* AllocatePinned(std::size_t bytes) {
@@ -76,7 +95,11 @@ bool PassesDevicePointers(const Op& op) {
 class Staging final : public Memory {
  public:
   Staging(std::vector<Op>& ops, Stream stream)
-      : ops_(ops), on_device_(ops), late_(ops.size()), stream_(stream), direct_(PassesDevicePointers(ops.front())) {}
+      : ops_(ops),
+        on_device_(ops),
+        progress_(ops.size()),
+        stream_(stream),
+        direct_(PassesDevicePointers(ops.front())) {}
 
   ~Staging() {
     if (buffers_.empty()) return;
@@ -96,11 +119,9 @@ class Staging final : public Memory {
     }
     const Event ready = RecordEvent(stream_);
     for (Op& op : ops_) {
-      if (!IsLate(op)) continue;
-      StageArrays(op);
-      late_[Index(op)] = RecordEvent(stream_);
+      if (IsLate(op)) StageArrays(op);
     }
-    driver_.cuEventSynchronize(ready.get());
+    AwaitEvent(ready);
   }
 
   // For an error in `Fetch`: an eager op's peers and source line are in its envelope.
@@ -111,16 +132,24 @@ class Staging final : public Memory {
     if (readable) Resolve(op);
   }
 
-  bool HasOperand(const Op& op) override {
-    const Event& copied = late_[Index(op)];
-    const int code = copied ? driver_.cuEventQuery.Try(copied.get()) : 0;
-    if (code && code != kNotReady) Throw(driver_.cuEventQuery.name, code);
-    return !code;
+  bool IsStaged() const override { return !direct_; }
+
+  bool HasOperand(const Op& op, std::int64_t bytes) override {
+    const std::vector<Event>& fetched = progress_[Index(op)].fetched;
+    return fetched.empty() || HasHappened(fetched[(bytes - 1) / pieces::kPieceBytes]);
+  }
+
+  void DeliverFirst(const Op& op, std::int64_t bytes) override {
+    std::byte* device = on_device_[Index(op)].out;
+    std::int64_t& done = progress_[Index(op)].delivered_bytes;
+    if (op.out == device || bytes <= done) return;
+    driver_.cuMemcpyHtoDAsync(OnDevice(device + done), op.out + done, bytes - done, stream_);
+    done = bytes;
   }
 
   void Deliver(const Op& op) override {
     const Op& device = on_device_[Index(op)];
-    if (op.out != device.out) driver_.cuMemcpyHtoDAsync(OnDevice(device.out), op.out, op.call->given_bytes(), stream_);
+    DeliverFirst(op, op.call->given_bytes());
     if (op.status) driver_.cuMemcpyHtoDAsync(OnDevice(device.status), op.status, kStatusBytes, stream_);
   }
 
@@ -148,12 +177,20 @@ class Staging final : public Memory {
   }
 
  private:
+  struct Progress {
+    std::vector<Event> fetched;  // for each piece of a late operand
+    std::int64_t delivered_bytes = 0;
+  };
+
   static constexpr std::size_t kEnvelopeBytes = kFieldCount * sizeof(std::int32_t);
   static constexpr std::size_t kStatusBytes = 2 * sizeof(std::int32_t);
 
   std::size_t Index(const Op& op) const { return &op - ops_.data(); }
 
-  bool IsLate(const Op& op) const { return !direct_ && ops_.size() > 1 && op.call->taken_bytes() >= kOverlapBytes; }
+  bool IsLate(const Op& op) const {
+    if (direct_ || op.phase != Phase::kWhole || !(Sends(op.kind) || op.kind == Kind::kAllreduce)) return false;
+    return op.call->operand_bytes >= (ops_.size() > 1 ? kOverlapBytes : pieces::kLeastCutBytes);
+  }
 
   void* Borrow(std::size_t bytes) { return buffers_.emplace_back(pinned_pool.Take(bytes)).get(); }
 
@@ -163,11 +200,25 @@ class Staging final : public Memory {
     return host;
   }
 
+  void* ToHostInPieces(const Op& op) {
+    const std::int64_t bytes = op.call->operand_bytes;
+    auto* host = static_cast<std::byte*>(Borrow(bytes));
+    for (std::int64_t offset = 0; offset < bytes; offset += pieces::kPieceBytes) {
+      const std::int64_t piece = std::min(pieces::kPieceBytes, bytes - offset);
+      driver_.cuMemcpyDtoHAsync(host + offset, OnDevice(op.in + offset), piece, stream_);
+      progress_[Index(op)].fetched.push_back(RecordEvent(stream_));
+    }
+    return host;
+  }
+
   void StageArrays(Op& op) {
     if (direct_) return;
     const bool in_place = op.in == op.out;
     std::byte* operand = nullptr;
-    if (op.call->taken_bytes() > 0) op.in = operand = static_cast<std::byte*>(ToHost(op.in, op.call->taken_bytes()));
+    if (op.call->taken_bytes() > 0) {
+      operand = static_cast<std::byte*>(IsLate(op) ? ToHostInPieces(op) : ToHost(op.in, op.call->taken_bytes()));
+      op.in = operand;
+    }
     if (op.call->given_bytes() > 0)
       op.out = in_place ? operand : static_cast<std::byte*>(Borrow(op.call->given_bytes()));
   }
@@ -175,13 +226,18 @@ class Staging final : public Memory {
   const Driver& driver_ = GetDriver();
   std::vector<Op>& ops_;
   const std::vector<Op> on_device_;
-  std::vector<Event> late_;
+  std::vector<Progress> progress_;
   std::vector<Pool::Buffer> buffers_;
   const Stream stream_;
   const bool direct_;
 };
 
 }  // namespace
+
+void UseDevicePointers(bool on) {
+  mpi_takes_device_pointers = on;
+  if (on) CrashReport::Install();
+}
 
 void ExecuteOnStream(std::vector<Op>& ops, Stream stream) {
   OnBehalfOf(ops.front(), [&] {
@@ -194,6 +250,7 @@ void ExecuteOnStream(std::vector<Op>& ops, Stream stream) {
       staging.ResolveFirst();
       throw;
     }
+    const CrashReport report(staging.IsStaged() ? nullptr : &ops.front());
     Execute(ops, staging);
   });
 }

@@ -5,7 +5,6 @@
 // later kernels, and nobody waits for them. A CUDA-aware MPI gets the device's pointers after the same wait.
 #pragma once
 
-#include <atomic>
 #include <vector>
 
 #include "base/op.h"
@@ -13,7 +12,7 @@
 
 namespace tokenize_pass::cuda {
 
-inline std::atomic<bool> mpi_takes_device_pointers{false};
+void UseDevicePointers(bool on);
 
 // All pointers in `ops` are the device's.
 void ExecuteOnStream(std::vector<Op>& ops, Stream stream);

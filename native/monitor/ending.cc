@@ -6,6 +6,7 @@
 #include "monitor/inquiry.h"
 #include "monitor/labels.h"
 #include "monitor/watchdog.h"
+#include "mpi/pieces.h"
 
 namespace tokenize_pass::ending {
 namespace {
@@ -62,6 +63,7 @@ int OnFinalize(void* /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
     }
     Barrier();
     inquiry::FinishAnswers();
+    pieces::ReadInvitations();
     for (std::int64_t id = 0; Communicator* comm = FindCommunicator(id); ++id) {
       if (!comm->freed) labels::ReportUnreceived(*comm);
     }

@@ -3,12 +3,12 @@
 #include <list>
 #include <map>
 
+#include "base/tags.h"
+
 namespace tokenize_pass::inquiry {
 namespace {
 
 using mpi::library;
-
-constexpr int kQuestionTag = 0, kAnswerTag = 1;
 
 struct Question {
   std::uint64_t key, count;

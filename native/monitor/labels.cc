@@ -61,8 +61,12 @@ std::string TakeUnreceived(const Communicator& comm, ProbedMessage& message) {
 
 Label Of(const Op& op) {
   const Place& place = PlaceOf(op.fields[kSite]);
-  return {static_cast<std::int32_t>(op.call->operand.dtype_text), place.file_text, place.line,
-          op.call->operand.activity(), FrontBytes(*op.comm, op.call->operand_bytes) > 0};
+  return {static_cast<std::int32_t>(op.call->operand.dtype_text),
+          place.file_text,
+          place.line,
+          op.call->operand.activity(),
+          FrontBytes(*op.comm, op.call->operand_bytes) > 0,
+          false};
 }
 
 void WriteFront(const Op& op, std::byte* message) {

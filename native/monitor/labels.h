@@ -13,6 +13,7 @@ struct Label {
   std::int32_t dtype_text, file_text, line;
   Activity activity;
   bool in_front;  // of the message
+  bool pieces_follow;
 };
 
 // Up to about here, two copies cost less than a second message.

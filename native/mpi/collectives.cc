@@ -42,8 +42,11 @@ template <typename Function>
 void AllreduceInPlace(const Function& function, const Op& op, Memory& memory, std::int64_t limit = count_limit) {
   const Reducer& reducer = GetReducer(op.call->reducer);
   const auto step = [&](std::int64_t offset, int count) {
-    if (op.in != op.out) memory.Copy(op.out + offset, op.in + offset, std::int64_t{count} * reducer.element_bytes);
+    const std::int64_t bytes = std::int64_t{count} * reducer.element_bytes;
+    for (mpi::Backoff backoff; !memory.HasOperand(op, offset + bytes);) backoff.Pause();
+    if (op.in != op.out) memory.Copy(op.out + offset, op.in + offset, bytes);
     function(library.in_place, op.out + offset, count, reducer.type, reducer.op, op.comm->handle);
+    memory.DeliverFirst(op, offset + bytes);
   };
   ForEachPiece(reducer, op.call->operand_bytes, step, limit);
 }

@@ -81,6 +81,15 @@ void Start(const Op& op) {
   std::memcpy(op.out, &handle, sizeof handle);
 }
 
+bool HasOpenCalls() { return !pending_calls.empty(); }
+
+void AdvanceOpenCalls() {
+  for (const auto& [handle, pending] : pending_calls) {
+    pending.transfer.Advance();
+    for (mpi::Handle request : pending.requests) mpi::Advance(request);
+  }
+}
+
 void Wait(Op& op, Memory& memory) {
   float handle;
   std::memcpy(&handle, op.in, sizeof handle);
@@ -99,7 +108,7 @@ void Wait(Op& op, Memory& memory) {
   if (pending.comparison) agreement::Finish(*pending.comparison, op);
   for (mpi::Handle& request : pending.requests) mpi::Await(request, mpi::Wait::kInterruptible);
   const Op own = OnOwnBuffer(op, pending);
-  pending.transfer.Await(own);
+  pending.transfer.Await(own, host_memory);
 
   nonblocking_bytes -= pending.start.bytes;
   const auto finished = pending_calls.extract(found);

@@ -12,4 +12,9 @@ void Start(const Op& op);
 // Fills in the op's peers and tags from its start.
 void Wait(Op& op, Memory& memory);
 
+// Whether any call has been started and not waited for.
+bool HasOpenCalls();
+// Lets MPI work on those calls, and leaves any error to `Wait`.
+void AdvanceOpenCalls();
+
 }  // namespace tokenize_pass

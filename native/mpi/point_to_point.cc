@@ -9,6 +9,8 @@
 #include "base/tags.h"
 #include "monitor/interrupts.h"
 #include "monitor/watchdog.h"
+#include "mpi/nonblocking.h"
+#include "mpi/pieces.h"
 
 namespace tokenize_pass {
 namespace {
@@ -37,6 +39,8 @@ struct Pattern {
 
   int source, first_tag, last_tag;
 };
+
+int SendTag(const Op& op) { return TagBase(op.derivative) + op.fields[kSendtag]; }
 
 bool HasSource(const Op& op) { return Receives(op.kind) && op.fields[kSource] != library.proc_null; }
 
@@ -69,17 +73,13 @@ class Group {
     transfers_.resize(ops.size());
     unmatched_.resize(ops.size());
     for (std::size_t i = 0; i < ops.size(); ++i) unmatched_[i] = HasSource(ops[i]);
-    for (std::size_t i = 0; i < ops.size() && !first_error_; ++i) {
-      Attempt(i, [&] {
-        for (mpi::Backoff backoff; !memory.HasOperand(ops[i]); backoff.Pause()) AdvanceAll();
-        transfers_[i].PostSend(ops[i], memory);
-      });
-    }
+    if (memory.IsStaged() && !HasOpenCalls()) InvitePieces();
+    for (std::size_t i = 0; i < ops.size() && !first_error_; ++i) Attempt(i, [&] { Send(i, memory); });
     if (!first_error_) MatchReceives();
     for (std::size_t i = 0; i < ops.size(); ++i) {
       Attempt(i, [&] {
         watchdog::Enter(ops[i]);
-        transfers_[i].Await(ops[i]);
+        transfers_[i].Await(ops[i], memory);
         transfers_[i].Finish(ops[i], memory);
         memory.Deliver(ops[i]);
       });
@@ -96,6 +96,24 @@ class Group {
     } catch (const OpError&) {
       if (!first_error_) first_error_ = std::current_exception();
     }
+  }
+
+  void InvitePieces() {
+    for (std::size_t i = 0; i < unmatched_.size(); ++i) {
+      if (unmatched_[i] && !HasEarlierRival(i)) Attempt(i, [&] { transfers_[i].InvitePieces((*ops_)[i]); });
+    }
+  }
+
+  void Send(std::size_t i, Memory& memory) {
+    const Op& op = (*ops_)[i];
+    for (mpi::Backoff backoff; !memory.HasOperand(op, op.call->operand_bytes); backoff.Pause()) {
+      AdvanceAll();
+      if (!pieces::IsInvited(op, SendTag(op))) continue;
+      transfers_[i].PostLabelOfPieces(op);
+      for (; !transfers_[i].PostPiece(op, memory); backoff.Pause()) AdvanceAll();
+      return;
+    }
+    transfers_[i].PostSend(op, memory);
   }
 
   // While one receive waits the later ones go on, because its peer may first need them to take a message.
@@ -165,7 +183,7 @@ void Transfer::PostSend(const Op& op, Memory& memory) {
   if (!Sends(op.kind) || op.fields[kDest] == library.proc_null) return;
   const std::int64_t front = labels::FrontBytes(*op.comm, op.call->operand_bytes),
                      bytes = front + op.call->operand_bytes;
-  const int dest = op.fields[kDest], tag = TagBase(op.derivative) + op.fields[kSendtag];
+  const int dest = op.fields[kDest], tag = SendTag(op);
   // MPI cannot take a send back, so one that Ctrl-C may break off needs a copy to go on with.
   if (front || (interrupts::interactive && op.phase == Phase::kWhole)) {
     outgoing_ = HostPool().Take(bytes);
@@ -175,10 +193,32 @@ void Transfer::PostSend(const Op& op, Memory& memory) {
   const ByteRange range(bytes);
   mpi::Isend(outgoing_ ? outgoing_.get() : op.in, range.count, range.type, dest, tag, op.comm->handle, &send_);
   sending_ = true;
+  pieces::CountSent(op);
   if (!labels::GoesAhead(*op.comm, bytes)) return;
   sent_label_ = labels::Of(op);
   mpi::Isend(&sent_label_, sizeof sent_label_, library.byte, dest, tag, op.comm->side, &label_send_);
   sending_label_ = true;
+}
+
+void Transfer::PostLabelOfPieces(const Op& op) {
+  pieces::CountSent(op);
+  sent_label_ = labels::Of(op);
+  sent_label_.in_front = sent_label_.pieces_follow = true;
+  mpi::Isend(&sent_label_, sizeof sent_label_, library.byte, op.fields[kDest], SendTag(op), op.comm->handle, &send_);
+  sending_ = true;
+}
+
+bool Transfer::PostPiece(const Op& op, Memory& memory) {
+  const std::int64_t start = sent_pieces_.size() * pieces::kPieceBytes;
+  const std::int64_t end = std::min(start + pieces::kPieceBytes, op.call->operand_bytes);
+  if (!memory.HasOperand(op, end)) return false;
+  sent_pieces_.push_back(pieces::Send(op, start));
+  return end == op.call->operand_bytes;
+}
+
+void Transfer::InvitePieces(const Op& op) {
+  const Pattern pattern(op);
+  has_invited_ = pieces::Invite(op, pattern.first_tag, pattern.last_tag);
 }
 
 bool Transfer::TryReceive(const Op& op) {
@@ -207,6 +247,19 @@ void Transfer::Accept(const Op& op, ProbedMessage& message) {
   const ByteRange range(probed_bytes_);
   mpi::Imrecv(incoming_ ? incoming_.get() : op.out, range.count, range.type, &message.handle, &receive_);
   receiving_ = true;
+  if (!MayBeLabelOfPieces()) return;
+  mpi::Await(receive_);
+  status_ = message.status;
+  AcceptPieces(op);
+}
+
+void Transfer::AcceptPieces(const Op& op) {
+  std::memcpy(&received_label_.emplace(), incoming_.get(), sizeof(labels::Label));
+  if (!received_label_->pieces_follow) return;  // it is an empty message
+  incoming_.reset();
+  for (std::int64_t offset = 0; offset < op.call->result_bytes; offset += pieces::kPieceBytes) {
+    received_pieces_.push_back(pieces::Receive(op, offset));
+  }
 }
 
 void Transfer::PostReceive(const Op& op) {
@@ -224,10 +277,8 @@ void Transfer::PostReceive(const Op& op) {
 }
 
 void Transfer::Advance() const {
-  int done = 0;
-  mpi::Status unused;
-  if (sending_) mpi::Request_get_status.Try(send_, &done, &unused);
-  if (receiving_) mpi::Request_get_status.Try(receive_, &done, &unused);
+  if (sending_) mpi::Advance(sent_pieces_.empty() ? send_ : sent_pieces_.back());
+  if (receiving_) mpi::Advance(received_pieces_.empty() ? receive_ : received_pieces_.back());
 }
 
 // An earlier receive that has not been waited for may have taken an earlier message, whose label then comes first.
@@ -250,6 +301,8 @@ void Transfer::CheckArrival(const Op& op) {
   const int code = receive_code_;
   if (code && !IsTruncation(code)) mpi::Irecv.Throw(code);
   std::int64_t bytes = probed_bytes_ >= 0 ? probed_bytes_ : MessageBytes(status_);
+  pieces::CountReceived(op, status_.source());
+  if (!code && !received_pieces_.empty()) return labels::Check(op, *received_label_, nullptr, status_);
   std::optional<labels::Label> label;
   if (!code && labels::GoesAhead(*op.comm, bytes)) {
     label = TakeLabel(op);
@@ -273,19 +326,33 @@ void Transfer::CheckArrival(const Op& op) {
                          label ? "; it was sent at " + labels::SiteOf(*label) : ""));
 }
 
-void Transfer::Await(const Op& op) {
+void Transfer::AwaitPieces(const Op& op, Memory& memory) {
+  mpi::Status unused;
+  std::int64_t end = 0;
+  for (mpi::Handle& piece : received_pieces_) {
+    if (int code = mpi::Await(piece, unused)) receive_code_ = code;
+    end = std::min(end + pieces::kPieceBytes, op.call->result_bytes);
+    memory.DeliverFirst(op, end);
+  }
+  for (mpi::Handle& piece : sent_pieces_) {
+    if (int code = mpi::Await(piece, unused)) send_code_ = code;
+  }
+}
+
+void Transfer::Await(const Op& op, Memory& memory) {
   const bool on_own_buffers = op.phase == Phase::kWait;
   const auto expect = [&](int rank) {
     watchdog::Expect(op.fields[kSendtag] == MirrorTag() ? inquiry::kAllMembers : rank);
   };
   mpi::Status unused;
   if (sending_label_) mpi::Await(label_send_);
-  if (receiving_) {
+  if (receiving_ && !MayBeLabelOfPieces()) {
     expect(probed_bytes_ >= 0 ? inquiry::kNobody : op.fields[kSource]);
     receive_code_ = mpi::Await(receive_, status_, on_own_buffers ? mpi::Wait::kInterruptible : mpi::Wait::kToTheEnd);
   }
-  if (!sending_) return;
-  expect(op.fields[kDest]);
+  if (sending_) expect(op.fields[kDest]);
+  AwaitPieces(op, memory);
+  if (!sending_ || send_code_) return;
   try {
     send_code_ =
         mpi::Await(send_, unused, on_own_buffers || outgoing_ ? mpi::Wait::kInterruptible : mpi::Wait::kToTheEnd);
@@ -332,7 +399,7 @@ void SwapWithMirror(const Op& op, const std::byte* in, std::byte* out, Memory& m
   Transfer transfer;
   transfer.PostSend(swap, memory);
   for (mpi::Backoff backoff; !transfer.TryReceive(swap);) backoff.Pause();
-  transfer.Await(swap);
+  transfer.Await(swap, memory);
   transfer.Finish(swap, memory);
 }
 

@@ -18,6 +18,10 @@ namespace tokenize_pass {
 class Transfer {
  public:
   void PostSend(const Op& op, Memory& memory);
+  // Instead of `PostSend`, for an invited message: first the label, then `PostPiece` until it has returned true.
+  void PostLabelOfPieces(const Op& op);
+  bool PostPiece(const Op& op, Memory& memory);
+  void InvitePieces(const Op& op);
   // Starts to receive if a message for the op has come, and says whether one had.
   bool TryReceive(const Op& op);
   // Starts to receive a message that may not have come yet.
@@ -25,17 +29,21 @@ class Transfer {
   // Lets MPI work on what has been started, and leaves any error to `Finish`.
   void Advance() const;
   // Whatever goes wrong, MPI has let go of XLA's buffers when this returns or throws.
-  void Await(const Op& op);
+  void Await(const Op& op, Memory& memory);
   // Checks and delivers what has been awaited.
   void Finish(const Op& op, Memory& memory);
 
  private:
   void Accept(const Op& op, ProbedMessage& message);
+  bool MayBeLabelOfPieces() const { return has_invited_ && probed_bytes_ == sizeof(labels::Label); }
+  void AcceptPieces(const Op& op);
+  void AwaitPieces(const Op& op, Memory& memory);
   void CheckArrival(const Op& op);
   labels::Label TakeLabel(const Op& op);
 
   mpi::Handle send_, receive_, label_send_;
-  bool sending_ = false, receiving_ = false, sending_label_ = false;
+  bool sending_ = false, receiving_ = false, sending_label_ = false, has_invited_ = false;
+  std::vector<mpi::Handle> sent_pieces_, received_pieces_;
   int send_code_ = 0, receive_code_ = 0;
   mpi::Status status_;
   labels::Label sent_label_;

@@ -35,6 +35,12 @@ def scaled(seconds):
     return seconds * float(os.environ.get("TP_TEST_TIME_SCALE", "1"))
 
 
+def with_test_modules():
+    """The environment of a job that imports from tests/."""
+    paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def start(ranks, arguments, *, env=None, **popen_options):
     """Starts `mpiexec python *arguments`."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])

@@ -3,6 +3,7 @@
 // It is as lazy as CUDA may be: work on a stream happens only when the host waits for it, so a missing wait gives
 // wrong data. Touching a device pointer crashes. No context is current unless the handler pushes one.
 #include <algorithm>
+#include <climits>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -16,9 +17,10 @@
 extern "C" {
 // Set by the test.
 XLA_FFI_Handler* cuda_handler;
-int device_is_readable, waits_are_ignored, pinned_memory_is_full, polling_is_in_vain;
+int device_is_readable, waits_are_ignored, pinned_memory_is_full;
+int stalls_after_bytes = INT_MAX;  // of `fetched_bytes`: later copies to the host do not end until the test lets them
 // Read by the test.
-int calls, waits, allocations, host_copies, violations;
+int calls, waits, allocations, host_copies, deliveries, fetched_bytes, violations;
 }
 
 namespace {
@@ -52,7 +54,7 @@ struct Stream {
 
 struct Event {
   Stream* stream;
-  int position;
+  int position, fetched_bytes;
   int queries = 0;
 };
 
@@ -170,11 +172,13 @@ int cuMemFreeHost(void* data) {
 
 int cuMemcpyDtoHAsync_v2(void* to, std::uintptr_t from, std::size_t bytes, Stream* stream) {
   ++host_copies;
+  fetched_bytes += bytes;
   return IsPinned(to, bytes) ? Enqueue(stream, [=] { std::memcpy(to, Real(from), bytes); }) : kInvalidValue;
 }
 
 int cuMemcpyHtoDAsync_v2(std::uintptr_t to, const char* from, std::size_t bytes, Stream* stream) {
   ++host_copies;
+  ++deliveries;
   if (!IsPinned(from, bytes)) return kInvalidValue;
   return Enqueue(stream, [=] {
     std::memcpy(Real(to), from, bytes);
@@ -197,17 +201,21 @@ int cuEventCreate(Event** event, unsigned) {
 }
 
 int cuEventRecord(Event* event, Stream* stream) {
-  *event = {stream, stream->end()};
+  *event = {stream, stream->end(), fetched_bytes};
   return 0;
 }
 
 // Asking over and over counts as a wait.
 int cuEventQuery(Event* event) {
   if (event->stream->known_done >= event->position) return 0;
-  return polling_is_in_vain || ++event->queries < 100 ? kNotReady : event->stream->Wait(event->position);
+  return event->fetched_bytes > stalls_after_bytes || ++event->queries < 100 ? kNotReady : event->stream->Wait(event->position);
 }
 
-int cuEventSynchronize(Event* event) { return event->stream->Wait(event->position); }
+int cuEventSynchronize(Event* event) {
+  violations += event->fetched_bytes > stalls_after_bytes;  // it would never return
+  return event->stream->Wait(event->position);
+}
+
 int cuStreamSynchronize(Stream* stream) { return stream->Wait(stream->end()); }
 
 int cuEventDestroy_v2(Event* event) {

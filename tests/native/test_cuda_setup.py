@@ -13,7 +13,7 @@ from ops.catalogue import RANK
 
 import tokenize_pass as tp
 from native import every_call
-from tokenize_pass.backend import _native, cuda, library
+from tokenize_pass.backend import cuda, library
 from tokenize_pass.runtime import devices
 
 HERE = Path(__file__).parent
@@ -55,20 +55,17 @@ def test_our_declarations_agree_with_the_toolkit():
 
 
 @pytest.mark.parametrize(
-    ("variable", "override", "answer", "device_pointers", "reason"),
+    ("variable", "override", "device_pointers", "reason"),
     [
-        ("", None, True, True, "says that it is CUDA-aware"),
-        ("", None, False, False, "says that it is not CUDA-aware"),
-        ("", None, None, False, "cannot be asked"),
-        ("", cuda.Route(True, "a module said so"), False, True, "a module said so"),
-        ("1", None, None, True, "TOKENIZE_PASS_CUDA_MPI is 1"),
-        ("0", cuda.Route(True, "a module said so"), True, False, "TOKENIZE_PASS_CUDA_MPI is 0"),
+        ("", None, False, "TOKENIZE_PASS_CUDA_MPI is not set"),
+        ("", cuda.Route(True, "a module said so"), True, "a module said so"),
+        ("1", None, True, "TOKENIZE_PASS_CUDA_MPI is 1"),
+        ("0", cuda.Route(True, "a module said so"), False, "TOKENIZE_PASS_CUDA_MPI is 0"),
     ],
 )
-def test_the_route_of_gpu_arrays(monkeypatch, variable, override, answer, device_pointers, reason):
+def test_the_route_of_gpu_arrays(monkeypatch, variable, override, device_pointers, reason):
     monkeypatch.setenv(cuda.VARIABLE, variable)
     monkeypatch.setattr(cuda, "_overrides", [override] if override else [])
-    monkeypatch.setattr(_native, "query_cuda_support", lambda: answer)
     assert cuda.route().device_pointers is device_pointers
     assert reason in str(cuda.route())
 

@@ -1,5 +1,11 @@
 """`python -m tokenize_pass`, and the checks at import."""
 
+import contextlib
+import ctypes
+import subprocess
+from pathlib import Path
+
+import jax
 import jaxlib.version
 import pytest
 from harness import launch
@@ -17,7 +23,7 @@ def test_the_report_and_the_self_test(tmp_path):
     assert facts["jaxlib"] == jaxlib.version.__version__
     assert facts["ranks"] == "2"
     assert facts["thread level"] == "MPI_THREAD_MULTIPLE"
-    assert "because the MPI library" in facts["GPU arrays"]
+    assert "TOKENIZE_PASS_CUDA_MPI is not set" in facts["GPU arrays"]
     assert facts["JAX patches"] == f"{len(patches.PATCHES)} work"
     assert facts["self-test"] == "passed"
 
@@ -30,8 +36,73 @@ def test_a_launcher_of_another_mpi_is_recognised(monkeypatch, capsys):
 
 def test_a_jaxlib_older_than_the_build_is_refused(monkeypatch):
     monkeypatch.setattr(jaxlib.version, "__version__", "0.9.12")
-    with pytest.raises(ImportError, match="cannot run on the older jaxlib 0.9.12"):
+    with pytest.raises(ImportError, match="cannot run on jaxlib 0.9.12"):
         library.register_handlers()
+
+
+@pytest.mark.parametrize(("major", "minor", "is_refused"), [(0, 0, True), (7, 0, True), (0, 3, False)])
+def test_a_build_whose_ffi_version_xla_refuses(tmp_path, monkeypatch, major, minor, is_refused):
+    source, built = Path(__file__).with_name("versioned_handler.cc"), tmp_path / "handler.so"
+    flags = ["-std=c++17", "-shared", "-fPIC", f"-DMAJOR={major}", f"-DMINOR={minor}"]
+    subprocess.run(["c++", *flags, "-isystem", jax.ffi.include_dir(), source, "-o", built], check=True)
+    handler = jax.ffi.pycapsule(ctypes.CDLL(built).handler)
+    monkeypatch.setattr(library, "_TRIAL_TARGET", f"trial_{major}_{minor}")
+    refusal = pytest.raises(ImportError, match="(?s)version.*--no-build-isolation")
+    with refusal if is_refused else contextlib.nullcontext():
+        library.refuse_unfit_build(handler)
+
+
+needs_the_double = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the real driver is loaded")
+ON_THE_DOUBLE = """
+    import sys
+    from pathlib import Path
+
+    from native import driver_double
+    from tokenize_pass import __main__ as diagnosis
+    from tokenize_pass.backend import library
+
+    double = driver_double.load(Path.cwd())
+    double.device_is_readable, double.waits_are_ignored = map(int, sys.argv[1:])
+    library.TARGET = driver_double.TARGET
+    diagnosis._computes_on_gpu = lambda: True
+    diagnosis.self_test.failed_patches = diagnosis.self_test.failed_ops = list
+    sys.exit(diagnosis.main())
+"""
+
+
+@needs_the_double
+@pytest.mark.parametrize(
+    ("asked", "readable", "stale", "verdict"),
+    [
+        ("", 0, 0, "not tried; to try them, run this again with TOKENIZE_PASS_CUDA_MPI=1"),
+        ("1", 1, 0, "GPU pointers   work"),
+        ("1", 1, 1, "FAILED, with wrong results of"),
+        ("1", 0, 0, "set TOKENIZE_PASS_CUDA_MPI=0"),
+    ],
+)
+def test_the_self_test_says_whether_device_pointers_work(run_job, asked, readable, stale, verdict):
+    env = {"TOKENIZE_PASS_CUDA_MPI": asked, **launch.with_test_modules()}
+    job = run_job(ON_THE_DOUBLE, 2, args=[readable, stale], env=env)
+    assert verdict in job.stdout + job.stderr
+    assert (job.status != 0) == bool(asked and (stale or not readable))
+
+
+@needs_the_double
+def test_a_crash_on_a_device_pointer_names_its_cause(run_job):
+    source = """
+        from pathlib import Path
+
+        import tokenize_pass as tp
+        from native import driver_double
+        from tokenize_pass.backend import library
+
+        driver_double.load(Path.cwd())
+        library.TARGET = driver_double.TARGET
+        print(tp.allgather(1.0))
+    """
+    job = run_job(source, 2, env={"TOKENIZE_PASS_CUDA_MPI": "1", **launch.with_test_modules()})
+    assert job.status != 0
+    assert "job.py:10: MPI crashed on a pointer to the GPU's memory" in job.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Decides whether MPI gets pointers to GPU memory, or copies on the host.
 
-A library that cannot read such a pointer crashes on it, so copies are the answer to any doubt. Ranks need not agree.
+Only the user can ask for pointers. A library's own word that it is CUDA-aware does not say that it can read XLA's
+memory, and asking aborts MPICH 3.4. Ranks need not agree.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _overrides: list[Route] = []
 
 
 def override(device_pointers: bool, reason: str) -> None:
-    """Takes the place of the library's answer. `TOKENIZE_PASS_CUDA_MPI` still has the last word."""
+    """Takes the place of the default. `TOKENIZE_PASS_CUDA_MPI` still has the last word."""
     _overrides.append(Route(device_pointers, reason))
     apply_route()
 
@@ -36,12 +37,7 @@ def route() -> Route:
     forced = settings.switch(VARIABLE)
     if forced is not None:
         return Route(forced, f"{VARIABLE} is {int(forced)}")
-    if _overrides:
-        return _overrides[-1]
-    supported = _native.query_cuda_support()
-    if supported is None:
-        return Route(False, "the MPI library cannot be asked whether it is CUDA-aware")
-    return Route(supported, f"the MPI library says that it is {'' if supported else 'not '}CUDA-aware")
+    return _overrides[-1] if _overrides else Route(False, f"{VARIABLE} is not set")
 
 
 def apply_route() -> None:

@@ -16,6 +16,8 @@ from jaxlib.mlir.dialects import stablehlo
 
 from tokenize_pass.backend import _native, library, signatures
 from tokenize_pass.ir.call import ENVELOPE_FIELDS, IN_ENVELOPE, STATUS, TRACED, Block, Call, Phase, Site
+from tokenize_pass.jax_internals import effect
+from tokenize_pass.jax_internals.effect import EFFECT
 
 Value: TypeAlias = "ir.Value[Any]"
 
@@ -23,8 +25,8 @@ _TYPED_FFI: Final = 4
 _ABSENT: Final = -1
 
 
-def emit(xla_token: Value, calls: Sequence[Call], operands: Sequence[Value]) -> tuple[Value, list[Value]]:
-    """Returns the next token and the results.
+def emit(ctx: mlir.LoweringRuleContext, calls: Sequence[Call], operands: Sequence[Value]) -> list[Value]:
+    """Returns the results.
 
     For each call, `operands` holds the array that it takes and then its envelope, and the results hold the array
     that it gives and then its status, each only if there is one. Several calls are posted together.
@@ -35,28 +37,29 @@ def emit(xla_token: Value, calls: Sequence[Call], operands: Sequence[Value]) -> 
     words = np.array([word for call in calls for word in _encode(call)], np.int64)
     attributes: dict[str, ir.Attribute] = {"calls": ir.DenseElementsAttr.get(words.data)}
     return _custom_call(
-        library.TARGET, attributes, xla_token, operands, [*map(_tensor_type, results)], int(calls[0].in_place)
+        ctx, library.TARGET, attributes, operands, [*map(_tensor_type, results)], int(calls[0].in_place)
     )
 
 
-def fence(xla_token: Value, arrays: Sequence[Value]) -> tuple[Value, list[Value]]:
-    """Returns the next token and the same arrays, which XLA then computes before this point and uses after it."""
-    return _custom_call(library.FENCE_TARGET, {}, xla_token, arrays, [array.type for array in arrays], len(arrays))
+def fence(ctx: mlir.LoweringRuleContext, arrays: Sequence[Value]) -> list[Value]:
+    """Returns the same arrays, which XLA then computes before this point and uses after it."""
+    return _custom_call(ctx, library.FENCE_TARGET, {}, arrays, [array.type for array in arrays], len(arrays))
 
 
 def _custom_call(
+    ctx: mlir.LoweringRuleContext,
     target: str,
     attributes: dict[str, ir.Attribute],
-    xla_token: Value,
     operands: Sequence[Value],
     result_types: Sequence[ir.Type],
     aliased: int,
-) -> tuple[Value, list[Value]]:
+) -> list[Value]:
     """The first `aliased` results share their buffers with the first operands."""
+    xla_token = ctx.tokens_in.get(EFFECT)
     aliases = [stablehlo.OutputOperandAlias.get([index], index, []) for index in range(aliased)]
     *results, next_xla_token = stablehlo.CustomCallOp(
         [*result_types, xla_token.type],
-        [*operands, xla_token],
+        [*_hidden_from_fusion(ctx, operands), xla_token],
         call_target_name=target,
         has_side_effect=ir.BoolAttr.get(True),
         api_version=mlir.i32_attr(_TYPED_FFI),
@@ -65,7 +68,15 @@ def _custom_call(
         result_layouts=_row_major(result_types),
         output_operand_aliases=ir.ArrayAttr.get(aliases) if aliases else None,
     ).results
-    return next_xla_token, [*results]
+    effect.pass_xla_token_on(ctx, next_xla_token)
+    return _hidden_from_fusion(ctx, results)
+
+
+def _hidden_from_fusion(ctx: mlir.LoweringRuleContext, arrays: Sequence[Value]) -> list[Value]:
+    """On a GPU, XLA fuses a custom call with the slices next to it. It then aborts on the token, or calls twice."""
+    if "cuda" not in (ctx.platforms or ctx.module_context.platforms):
+        return [*arrays]
+    return [stablehlo.OptimizationBarrierOp([array]).results[0] for array in arrays]
 
 
 def _tensor_type(block: Block) -> ir.Type:

@@ -18,10 +18,11 @@ from mpi4py import MPI
 from tokenize_pass import settings
 from tokenize_pass.backend import _native, cuda
 from tokenize_pass.ir.call import Site
-from tokenize_pass.jax_internals.versions import release
+from tokenize_pass.jax_internals.versions import refusal_of_handler, release
 
 TARGET: Final = "tokenize_pass_mpi"
 FENCE_TARGET: Final = "tokenize_pass_fence"
+_TRIAL_TARGET: Final = "tokenize_pass_trial"
 REPORT_AFTER_SECONDS: Final = 60.0
 
 _HANDLES: Final = (
@@ -96,13 +97,21 @@ def _status_layout() -> tuple[int, int, int]:
     return size, words.index(status.source), words.index(status.tag)
 
 
-def register_handlers() -> None:
-    # A handler built with newer headers would break XLA's whole CPU backend, not only our calls.
-    if release(jaxlib.version.__version__) < release(_native.JAXLIB_VERSION):
+def refuse_unfit_build(handler: object) -> None:
+    """XLA takes no handler that was built with newer headers, and promises to take older ones for 12 months only."""
+    built_with, installed = _native.JAXLIB_VERSION, jaxlib.version.__version__
+    is_newer = release(built_with) > release(installed)
+    if reason := "this jaxlib is the older one" if is_newer else refusal_of_handler(_TRIAL_TARGET, handler):
         raise ImportError(
-            f"tokenize_pass was built with jaxlib {_native.JAXLIB_VERSION} and cannot run on the older jaxlib "
-            f"{jaxlib.version.__version__}. Upgrade jax and jaxlib, or build tokenize_pass again."
+            f"tokenize_pass was built with jaxlib {built_with} and cannot run on jaxlib {installed}: {reason}\n"
+            "Build it for this jaxlib, in a clone of its repository:\n"
+            "    pip install scikit-build-core pybind11 cmake\n"
+            "    pip install --no-build-isolation --force-reinstall --no-deps ."
         )
+
+
+def register_handlers() -> None:
+    refuse_unfit_build(_native.fence_handler())
     for platform, handler in _native.handlers().items():
         jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
         jax.ffi.register_ffi_target(FENCE_TARGET, _native.fence_handler(), platform=platform)

@@ -7,6 +7,7 @@ import warnings
 from typing import Final
 
 import jax
+from jaxlib import _jax
 
 OLDEST: Final = "0.10.2"
 NEWEST: Final = "0.12.2"
@@ -31,3 +32,15 @@ def missing_from_jax(what: str) -> ImportError:
         f"tokenize_pass needs {what}, which JAX {jax.__version__} does not have. Install a JAX from {OLDEST} to "
         f"{NEWEST}, on which it has been tested."
     )
+
+
+def refusal_of_handler(name: str, handler: object) -> str | None:
+    """Why XLA does not take an FFI handler, or None if it does.
+
+    JAX registers handlers only when a backend starts, and one that XLA refuses then breaks that whole backend.
+    """
+    try:
+        _jax.register_custom_call_target(name, handler, "cpu", api_version=1)
+    except jax.errors.JaxRuntimeError as error:
+        return str(error)
+    return None

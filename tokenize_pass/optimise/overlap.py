@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,6 @@ from jax.interpreters import mlir
 
 from tokenize_pass.backend import custom_call
 from tokenize_pass.ir.call import Phase
-from tokenize_pass.jax_internals import effect
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, new_equation, variables
 from tokenize_pass.optimise.body import Body
@@ -33,13 +31,7 @@ fence_p.multiple_results = True
 fence_p.def_effectful_abstract_eval(lambda *arrays: (list(arrays), {EFFECT}))
 
 
-def _lower_fence(ctx: mlir.LoweringRuleContext, *arrays: Any) -> list[Any]:
-    xla_token, results = custom_call.fence(ctx.tokens_in.get(EFFECT), arrays)
-    effect.pass_xla_token_on(ctx, xla_token)
-    return results
-
-
-mlir.register_lowering(fence_p, _lower_fence)
+mlir.register_lowering(fence_p, lambda ctx, *arrays: custom_call.fence(ctx, arrays))
 
 
 def _elements(var: Var) -> int:

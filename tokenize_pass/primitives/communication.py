@@ -138,9 +138,7 @@ def lower_calls(ctx: mlir.LoweringRuleContext, calls: Sequence[Call], operands: 
             f"{calls[0].name} at {calls[0].site} is in a computation on several local devices, each of which would "
             "send its messages. Give each rank one device."
         )
-    xla_token, results = custom_call.emit(ctx.tokens_in.get(EFFECT), calls, operands)
-    effect.pass_xla_token_on(ctx, xla_token)
-    return results
+    return custom_call.emit(ctx, calls, operands)
 
 
 def outside_auto_order(call: Call) -> Exception:

@@ -75,9 +75,7 @@ def _between_gates(token: Any, *operands: Any, body: Jaxpr) -> list[Any]:
 
 
 def _lower_gate(ctx: mlir.LoweringRuleContext) -> list[Any]:
-    xla_token, results = custom_call.fence(ctx.tokens_in.get(EFFECT), [mlir.ir_constant(np.True_)])
-    effect.pass_xla_token_on(ctx, xla_token)
-    return results
+    return custom_call.fence(ctx, [mlir.ir_constant(np.True_)])
 
 
 side_effect_p.def_impl(lambda token, *operands, body: _run(body, *operands))

@@ -1,0 +1,15 @@
+import re
+from pathlib import Path
+
+import pytest
+from harness import launch
+from test_examples import EXAMPLES, RUNS
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_example(name, run_job):
+    ranks, args, _ = RUNS.get(name, (2, [], []))
+    script = Path(__file__).with_name("compile_example.py")
+    job = run_job(script, ranks, args=[EXAMPLES / name, *args], env=launch.with_test_modules(), timeout=400)
+    assert job.status == 0, job.stdout + job.stderr
+    assert len(re.findall(r"compiled [1-9]\d* calls for a GPU", job.stdout)) == 2, job.stdout

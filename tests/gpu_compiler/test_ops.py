@@ -1,0 +1,73 @@
+"""Every op, and the programs on which XLA's fusion of slices would abort."""
+
+import jax
+import numpy as np
+import pytest
+from harness import launch
+from mpi4py import MPI
+from native.every_call import LINEAR
+from ops.catalogue import CASES, RANK, own
+
+import tokenize_pass as tp
+from gpu_compiler import hlo, slices
+from gpu_compiler.compiler import lowered_for_gpu, require_same_calls, scheduled
+from gpu_compiler.slices import FIELD, ROW, cut_out, with_gradient, written_back
+from tokenize_pass.backend import custom_call
+
+OPS = CASES | LINEAR
+each_program = pytest.mark.parametrize("program", slices.PROGRAMS)
+
+
+@pytest.mark.ranks(3, timeout=300)
+@pytest.mark.parametrize("length", [3, ROW])
+def test_every_op_and_its_gradient(length):
+    def every_op(xs):
+        return {name: written_back(case.call(cut_out(xs[name]))) for name, case in OPS.items()}
+
+    xs = {name: own(case.inputs((length,)), RANK) for name, case in OPS.items()}
+    assert require_same_calls(with_gradient(every_op), xs) >= 2 * len(CASES)
+
+
+@pytest.mark.parametrize("shape", [(8 * ROW,), (64, ROW), (8, 8, ROW)])
+def test_halo_exchange(shape):
+    grid = MPI.COMM_SELF.Create_cart([1] * len(shape), periods=[True] * len(shape))
+    program = with_gradient(lambda x: tp.halo_exchange(x, 1, grid))
+    assert require_same_calls(program, np.ones(shape, np.float32)) >= 2
+    grid.Free()
+
+
+@each_program
+@pytest.mark.parametrize("transform", [jax.jit, tp.auto_order, with_gradient])
+def test_slices_next_to_a_call(program, transform):
+    assert require_same_calls(transform(program), FIELD) >= 1
+
+
+@each_program
+def test_hiding_the_calls_adds_no_copy(program, monkeypatch):
+    """Against the program with bare calls, which XLA can compile once that fusion is switched off."""
+
+    def instructions(options):
+        return hlo.opcodes(scheduled(lowered_for_gpu(with_gradient(program), FIELD), options))
+
+    hidden = instructions({})
+    monkeypatch.setattr(custom_call, "_hidden_from_fusion", lambda ctx, arrays: [*arrays])
+    jax.clear_caches()
+    bare = instructions({"xla_gpu_enable_dynamic_slice_fusion": False})
+    jax.clear_caches()
+    assert hidden["copy"] <= bare["copy"]
+    assert hidden["copy"] + hidden["fusion"] <= bare["copy"] + bare["fusion"]
+
+
+def test_bare_calls_fail(run_job):
+    """Once this fails on every supported JAX, XLA has mended its fusion, and `_hidden_from_fusion` can go."""
+    source = """
+        import tokenize_pass as tp
+        from gpu_compiler import compiler, slices
+        from tokenize_pass.backend import custom_call
+
+        custom_call._hidden_from_fusion = lambda ctx, arrays: [*arrays]
+        compiler.require_same_calls(tp.auto_order(slices.last_row_sent), slices.FIELD)
+    """
+    job = run_job(source, 1, env=launch.with_test_modules())
+    assert job.status != 0
+    assert "Check failed: shape.IsArray() || shape.IsTuple()" in job.stderr
