@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import jax
 
-from tokenize_pass.jax_internals import effect, jaxprs
+from tokenize_pass.jax_internals import effect, jaxprs, source_lines
 from tokenize_pass.rewrite.order import run_ordered
 from tokenize_pass.runtime import ahead_of_time
 from tokenize_pass.runtime.dispatch import Dispatcher
@@ -36,9 +36,10 @@ _cache: weakref.WeakKeyDictionary[Any, dict[Any, _Compiled]] = weakref.WeakKeyDi
 
 def _compile(function: Callable[[], Any], options: dict[str, Any], spmd: bool) -> _Compiled:
     def ordered(*args: Any, **kwargs: Any) -> Any:
-        return run_ordered(lambda: function()(*args, **kwargs), jax.tree.leaves((args, kwargs)), spmd=spmd)
+        body = source_lines.named_after(function(), lambda: function()(*args, **kwargs))
+        return run_ordered(body, jax.tree.leaves((args, kwargs)), spmd=spmd)
 
-    ordered.__name__ = ordered.__qualname__ = getattr(function(), "__name__", "function")
+    source_lines.named_after(function(), ordered)
     with contextlib.suppress(TypeError, ValueError):
         ordered.__signature__ = inspect.signature(function())  # type: ignore[attr-defined]
     nested = jax.jit(ordered, **options)

@@ -202,3 +202,11 @@ def test_a_rank_that_cannot_trace_leaves_none_waiting():
 def test_check_refuses_to_run_in_a_trace():
     with pytest.raises(RuntimeError, match="cannot run while JAX traces"):
         jax.make_jaxpr(lambda x: tp.check(tp.allreduce, x))(X)
+
+
+@pytest.mark.parametrize(
+    "op", [tp.allreduce, lambda tree: tp.sendrecv(tree, tree, (WORLD.rank - 1) % 3, (WORLD.rank + 1) % 3)]
+)
+def test_leaves_in_another_order(op):
+    with pytest.raises(tp.ScheduleError, match="the pytrees' leaves differ"):
+        tp.check(op, [X, jnp.ones(2)][:: 1 if WORLD.rank else -1])

@@ -3,10 +3,13 @@
 import functools
 import importlib.util
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.extend.backend import get_backend
+from jax.interpreters import mlir
 
 from gpu_compiler import hlo
 
@@ -52,11 +55,15 @@ def lowered_for_gpu(function, *arguments):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_placement(), weak_type=leaf.weak_type)
 
     shapes = jax.tree.map(described, jax.eval_shape(lambda *leaves: leaves, *arguments))
-    return jax.jit(lambda *leaves: function(*leaves), keep_unused=True, out_shardings=_placement()).lower(*shapes)
+    compiled = jax.jit(lambda *leaves: function(*leaves), keep_unused=True, out_shardings=_placement())
+    # JAX asks a backend to wrap each Python callback, and there is none for a GPU that is only described.
+    with mock.patch.object(mlir.ModuleContext, "get_backend", lambda *_, **__: get_backend("cpu")):
+        return compiled.lower(*shapes)
 
 
 def scheduled(lowered, options):
     toolkit = Path(importlib.util.find_spec("nvidia").submodule_search_locations[0], "cu13")
+    lowered._lowering.compile_args["host_callbacks"] = []  # their calls are compiled, but will never run
     return lowered.compile({"xla_gpu_cuda_data_dir": str(toolkit), "xla_gpu_autotune_level": 0, **options}).as_text()
 
 

@@ -1,4 +1,4 @@
-"""Reads the package's calls out of the text of an HLO module."""
+"""Reads the package's calls and the user's callbacks out of the text of an HLO module."""
 
 import collections
 import re
@@ -11,7 +11,7 @@ _CALLEES = [
     r"\btrue_computation=%?([\w.\-]+)",
     r"\bbranch_computations=\{(.*?)\}",
 ]
-_OURS = re.compile(r'custom_call_target="(tokenize_pass_\w+)"(?:.*calls = dense<(.*?)>)?')
+_OURS = re.compile(r'custom_call_target="(tokenize_pass_\w+|\w+_callback)"(?:.*calls = dense<(.*?)>)?')
 
 
 def _computations(text):

@@ -28,9 +28,10 @@ def test_every_op_and_its_gradient(length):
     assert require_same_calls(with_gradient(every_op), xs) >= 2 * len(CASES)
 
 
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("shape", [(8 * ROW,), (64, ROW), (8, 8, ROW)])
 def test_halo_exchange(shape):
-    grid = MPI.COMM_SELF.Create_cart([1] * len(shape), periods=[True] * len(shape))
+    grid = MPI.COMM_WORLD.Create_cart([3, 1, 1][: len(shape)], periods=[True] * len(shape))
     program = with_gradient(lambda x: tp.halo_exchange(x, 1, grid))
     assert require_same_calls(program, np.ones(shape, np.float32)) >= 2
     grid.Free()

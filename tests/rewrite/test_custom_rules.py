@@ -303,6 +303,50 @@ def test_cg_on_shared_out_vectors_is_refused():
         jax.make_jaxpr(jax.grad(local))(jnp.ones(4))
 
 
+def by_probing(apply, b):
+    return jnp.linalg.solve(jax.vmap(apply, 1, 1)(jnp.eye(len(b))), b)
+
+
+def probed_loss(matvec, **options):
+    def loss(x):
+        return jnp.sum(
+            lax.custom_linear_solve(lambda v: matvec(x, v), jnp.arange(1.0, 5.0), by_probing, **options) ** 2
+        )
+
+    return tp.auto_order(loss)
+
+
+def test_solver_that_builds_its_matrix_from_the_matvec():
+    def unmarked(x, v):
+        return tp.allreduce(part(x) @ v)
+
+    marked = probed_loss(
+        lambda x, v: tp.allreduce(part(x) @ tp.replicate(v), replicated=True), transpose_solve=by_probing
+    )
+    xs = everyones(4)
+    expected = jax.grad(solved_on_one_process)(xs)[RANK]
+    assert_close(jax.grad(marked)(xs[RANK]), expected, 5e-3)
+    assert_close(jax.grad(probed_loss(unmarked, symmetric=True))(xs[RANK]), 3 * expected, 5e-3)
+    with pytest.raises(NotImplementedError, match=r"test_custom_rules\.py:\d+ builds a matrix from the matvec"):
+        jax.make_jaxpr(jax.grad(probed_loss(unmarked, transpose_solve=by_probing)))(xs[RANK])
+
+
+def test_jacobian_at_a_tangent_names_its_remedy():
+    def root(point, x):
+        def tangent_solve(g, y):
+            return jnp.linalg.solve(jax.jacobian(g)(point(y)), y)
+
+        def residual(u):
+            return tp.allreduce(x * tp.replicate(u), replicated=True) - 1
+
+        return lax.custom_root(residual, 0 * x, lambda f, u: 1 / (f(u + 1) + 1), tangent_solve).sum()
+
+    xs = everyones(2)
+    with pytest.raises(NotImplementedError, match=r"jax.jacobian\(g\)\(jnp.zeros_like\(y\)\)"):
+        tp.auto_order(jax.grad(lambda x: root(lambda y: y, x)))(xs[RANK])
+    assert_close(tp.auto_order(jax.grad(lambda x: root(jnp.zeros_like, x)))(xs[RANK]), -1 / xs.sum(0) ** 2)
+
+
 def picky(accepted, reduce):
     """Its rule raises unless exactly the `accepted` inputs are perturbed."""
     f = jax.custom_vjp(lambda a, b, c: a + b + c)

@@ -8,6 +8,7 @@ import pytest
 from harness.support import RANK
 from jax import lax
 from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import cg
 from mpi4py import MPI
 
 import tokenize_pass as tp
@@ -44,7 +45,16 @@ def hand_written_mark(x):
     return shared(x)
 
 
+def solved(matvec, b):
+    return cg(matvec, b, maxiter=3)[0]
+
+
+def marked_matvec(v):
+    return once(DATA * tp.replicate(v))
+
+
 WRONG = {
+    "lookup in tied weights": lambda w: once(w[jnp.array([RANK, 0])].sum() * (tp.replicate(w) @ DATA)),
     "weight decay after replicate": decay_after_replicate,
     "logsumexp with a plain maximum": logsumexp(lambda m: tp.allreduce(m, MPI.MAX)),
     "logsumexp with a maximum that counts once": logsumexp(lambda m: once(m, MPI.MAX)),
@@ -52,6 +62,9 @@ WRONG = {
     "centred, with a local loss": lambda v: jnp.sum((v - once(v.sum())) ** 4),
     "marked twice": lambda w: once((tp.replicate(tp.replicate(w)) @ DATA) ** 2),
     "one use unmarked": lambda w: once((tp.replicate(w) @ DATA) * (w @ DATA)),
+    "gathered right-hand side": lambda v: solved(marked_matvec, tp.allgather(v[0])).sum(),
+    "matvec with one mark": lambda v: solved(lambda u: tp.allreduce(DATA * tp.replicate(u)), v).sum(),
+    "solution unmarked": lambda v: once(solved(marked_matvec, v) @ DATA),
     "ratio": lambda v: once(jnp.sum(v**2)) / tp.allreduce(v.sum()),
     "in a loop": lambda v: once(lax.fori_loop(0, 2, lambda _, c: c / once(c.sum()), v).sum()),
 }
@@ -64,6 +77,8 @@ RIGHT = {
     "tensor parallel": lambda v: jnp.sum(once(jnp.tanh(tp.replicate(v + once(tp.replicate(v) * DATA)) * DATA)) ** 2),
     "own penalty": lambda v: once(jnp.sum(v**2)) + jnp.abs(v).sum(),
     "logged": lambda v: (loss := once(v.sum()), once(jnp.sum((v - loss) ** 2)))[0],
+    "marked solve": lambda v: once(tp.replicate(solved(marked_matvec, v)) @ DATA),
+    "symmetric solve": lambda v: solved(lambda u: once(v * u), DATA).sum(),
     "flat parameters": flat_parameters,
     "hand-written mark": lambda v: once(jnp.sum(v * hand_written_mark(once(v.sum())))),
 }

@@ -123,3 +123,31 @@ def test_eager_ops_on_new_communicators_share_one_program(duplicate):
 def test_an_impossible_shape_gets_our_error(shape):
     with pytest.raises((TypeError, ValueError), match="`like` has the shape"):
         tp.recv(jax.ShapeDtypeStruct(shape, np.float32), 0)
+
+
+def test_a_receive_without_a_template_warns():
+    with pytest.warns(tp.ScheduleWarning, match="`like` is None") as caught:
+        tp.recv(None, 0)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(("value", "error"), [({"name": "a", "w": 1.0}, TypeError), (2**70, OverflowError)])
+def test_an_eager_op_names_what_is_no_array(value, error):
+    with pytest.raises(error, match="^`x` "):
+        tp.bcast(value, 0)
+
+
+@pytest.mark.parametrize("compiler", [tp.auto_order, lambda f: jax.jit(tp.auto_order(f))])
+def test_an_error_in_tracing_names_the_users_function(compiler):
+    def branches(x):
+        return x if x > 0 else -x
+
+    def sized(n):
+        return jnp.zeros(n)
+
+    for function in (branches, sized):
+        with pytest.raises(TypeError, match=rf"{function.__name__} at \S*test_slips.py") as caught:
+            compiler(function)(1)
+        assert "tokenize_pass/" not in str(caught.value)
+    with pytest.raises(TypeError, match="at path n\\b"):
+        compiler(sized)("three")

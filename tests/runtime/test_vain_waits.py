@@ -35,6 +35,10 @@ VAIN = {
         "tp.recv(1.0, 0) if rank == 2 else tp.allreduce(1.0)",
         r"wait in a cycle:\n.*rank 0 .* in allreduce .*job.py:\d+;\n.*\n.*rank 2 waits for rank 0 in recv .*job.py:\d+",
     ),
+    "check on one rank": (
+        "rank or tp.check(lambda: None)\ntp.allreduce(1.0)",
+        r"the ranks disagree: this one runs \w+.*, but rank \d runs \w+.*job.py:\d+",
+    ),
     "late mismatch that hangs": (
         LATE + "tp.barrier() if rank == 2 else tp.allgather(1.0)",
         r"the ranks disagree: this one runs \w+.*, but rank \d runs \w+.*job.py:\d+. On this rank .*job.py:\d+",

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from tokenize_pass.backend import communicators
 from tokenize_pass.jax_internals import effect
+from tokenize_pass.ops.blocking import barrier
 from tokenize_pass.runtime.dispatch import flush
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ class Lockstep:
         if not effect.is_outermost():
             raise RuntimeError("a check communicates, so it cannot run while JAX traces. Call it outside the function.")
         self.comm = communicators.mpi_comm(communicators.resolve(comm))
+        self._given, self._have_met = comm, False
 
     def each(self, compute: Callable[[], T]) -> T:
         """`compute()`, once it has succeeded on all ranks."""
@@ -29,6 +31,11 @@ class Lockstep:
             flush()  # so that the collective below follows those of compiled calls on every rank
         except Exception as error:
             failure = error
+        if not self._have_met:
+            # Unlike a wait in mpi4py, this one is watched, and names the user's line if a rank does not take part.
+            barrier(comm=self._given)
+            flush()
+            self._have_met = True
         own = [] if failure is None else [f"rank {MPI.COMM_WORLD.rank} raised {type(failure).__name__}: {failure}"]
         failures = self.comm.allreduce(own)
         if failure is not None:

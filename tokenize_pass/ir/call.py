@@ -117,7 +117,7 @@ class Call:
     # Rows along axis 0 for each rank. In an alltoallv `counts` are sent and `recvcounts` received.
     counts: tuple[int, ...] | None = None
     recvcounts: tuple[int, ...] | None = None
-    # The shapes that are packed into each array, if there are several, for debug mode to compare.
+    # The shapes that are packed into each array, if there are several, for debug mode and `check` to compare.
     operand_leaves: str = ""
     result_leaves: str = ""
     phase: Phase = Phase.WHOLE

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from jax._src import api_util, effects
+from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops, solves
 
@@ -21,6 +22,10 @@ from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 
 Function = Callable[..., Any]
+_MATRIX_FROM_TANGENT: Final = (
+    "tokenize_pass: the matrix of this solve depends on a tangent. So does `jax.jacobian(g)(y)` in the tangent_solve "
+    "of lax.custom_root, if g communicates. Since g is linear, write `jax.jacobian(g)(jnp.zeros_like(y))`."
+)
 _FROM_AUTO_ORDER: Final = "tokenize_pass.auto_order"
 
 
@@ -115,6 +120,12 @@ def _checkpoint_while(
 
 def _transpose_solve(hooks: Hooks, transpose: Function, cotangents: Any, *operands: Any, **params: Any) -> Any:
     solve = view(solves.linear_solve_p, params)
+    if any(ad.is_undefined_primal(constant) for part in solve.split(operands)[:-1] for constant in part):
+        try:
+            return transpose(cotangents, *operands, **params)
+        except NotImplementedError as error:
+            error.add_note(_MATRIX_FROM_TANGENT)
+            raise
     if EFFECT in solve.matvec.effects and solve.transpose_solve is not None:
         cotangents = hooks.adjust_solve_cotangents(cotangents, operands, solve)
     return transpose(cotangents, *operands, **params)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +64,15 @@ def passed_user_code(error: BaseException) -> bool:
     """Whether it came from below a line that is neither ours nor JAX's."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(source_info_util.is_user_filename(frame.f_code.co_filename) for frame, _ in frames)
+
+
+def named_after(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes JAX's errors give the original's name and line. It keeps its own signature, and the original may die."""
+    name = getattr(original, "__name__", "function")
+    while isinstance(original := inspect.unwrap(original), functools.partial):
+        original = original.func
+    wrapper.__name__ = wrapper.__qualname__ = name
+    if hasattr(original, "__code__"):
+        wrapper.__dict__.setdefault("__signature__", inspect.signature(wrapper))
+        wrapper.__dict__["__wrapped__"] = types.SimpleNamespace(__name__=name, __code__=original.__code__)
+    return wrapper

@@ -142,4 +142,8 @@ def run_op(
         return _bind(*describe(kind, comm, addresses, **details), x, layout, anchors_of(like))
     checked = {field: validation.checked_address(field, value, comm) for field, value in addresses.items()}
     fields, envelope = envelopes.of_values(checked, source_lines.calling_site(), comm)
-    return run_compiled(_run_eager_op, (kind, *fields.items(), *details.items()), layout, envelope, x)
+    try:
+        return run_compiled(_run_eager_op, (kind, *fields.items(), *details.items()), layout, envelope, x)
+    except (TypeError, OverflowError):
+        packing.layout_of(x, "x")  # has the better words for what is no array, but would slow every call down
+        raise

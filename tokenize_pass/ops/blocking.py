@@ -16,7 +16,7 @@ from mpi4py import MPI
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.ops.bind import run_op
 from tokenize_pass.ops.resolve import resolve
-from tokenize_pass.ops.validation import checked_counts, checked_reduction
+from tokenize_pass.ops.validation import checked_counts, checked_reduction, warn_of_missing_template
 from tokenize_pass.primitives import contexts
 
 Comm = MPI.Intracomm | None
@@ -33,6 +33,7 @@ def recv(like: Any, source: Index, *, tag: Index = 0, return_status: bool = Fals
 
     With `return_status=True` the result is `(message, Status(source, tag))`.
     """
+    warn_of_missing_template(like, source)
     addresses = {"source": source, "recvtag": tag}
     return run_op(Kind.RECV, resolve(comm), None, addresses, like, needs_chain=True, status=bool(return_status))
 

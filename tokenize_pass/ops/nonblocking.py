@@ -61,6 +61,7 @@ def isend(x: Any, dest: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
 
 def irecv(like: Any, source: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
     """Starts a `recv`. With a wildcard it cannot be differentiated."""
+    validation.warn_of_missing_template(like, source)
     layout = packing.layout_of(like, "like")
     request = _start(Kind.RECV, comm, {"source": source, "recvtag": tag}, layout)
     blocks = packing.message_blocks(layout)

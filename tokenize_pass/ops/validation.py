@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from mpi4py import MPI
 
 from tokenize_pass.ir.call import Call, Communicator, Reduction, Rows
+from tokenize_pass.ir.warning import ScheduleWarning
+from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.primitives.packing import MOST_ELEMENTS, Layout
 
 _REDUCTIONS = [(getattr(MPI, reduction.value), reduction) for reduction in Reduction]
@@ -100,3 +103,14 @@ def check_operand(call: Call, layout: Layout, rows: Rows) -> None:
                 f"{call.name} cannot reduce {leaf.dtype} with MPI.{call.reduction.value}. Convert it to a dtype that "
                 "has this operation."
             )
+
+
+def warn_of_missing_template(like: Any, source: Any) -> None:
+    """None is an empty pytree to JAX, and a request for any object to mpi4py."""
+    if like is None and not (isinstance(source, int) and source == MPI.PROC_NULL):
+        warnings.warn_explicit(
+            "This receive takes no message, because `like` is None, so a later one may get this one's. Pass arrays "
+            "with the message's shapes and dtypes, or () if nothing is sent.",
+            ScheduleWarning,
+            *source_lines.calling_site(),
+        )

@@ -52,8 +52,12 @@ def _describe(value: Any, name: str) -> Leaf:
         aval = jax.typeof(value)
     except TypeError:
         aval = None
+    except OverflowError:
+        raise OverflowError(f"`{name}` holds {value}, which is too large for JAX's integers") from None
     if not isinstance(aval, jax.core.ShapedArray):
-        raise TypeError(f"`{name}` must be a pytree of arrays, but holds {value!r} of type {type(value).__name__}")
+        raise TypeError(
+            f"`{name}` must be a pytree of arrays, but holds {value!r} of type {type(value).__name__}"
+        ) from None
     return Leaf(_checked_shape(aval.shape, name), aval.dtype)
 
 

@@ -105,7 +105,7 @@ def order_differentiated(f: Callable[..., Any], has_aux: bool, reverse: bool) ->
             auxiliary = sum(index >= main for index in staged)
             return [leaves[index] for index in staged]
 
-        jaxpr, arguments = jax.make_jaxpr(flat)(), jax.tree.leaves(args)
+        jaxpr, arguments = jax.make_jaxpr(source_lines.named_after(f, flat))(), jax.tree.leaves(args)
         with captured_by_rules() as captured:
             traffic = jaxpr_traffic(jaxpr)
         # JAX runs a rule only now that the function has been traced, and such a value no longer exists.

@@ -107,6 +107,7 @@ class _Sorts(Dataflow):
         super().__init__()
         self._comm, self._inputs = comm, inputs
         self.shown: dict[_Input, Facts] = {}  # what the ops have shown of the inputs
+        self.wholes: dict[_Input, Facts] = {}  # what each part has been taken from
         self.sent = NOTHING  # mistakes that reach another rank
         self._site = source_lines.NOWHERE  # the latest that is known, since JAX's rules leave some equations without
 
@@ -137,14 +138,21 @@ class _Sorts(Dataflow):
     def equation(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
         if any(inputs) and (site := source_lines.equation_site(eqn)) is not source_lines.NOWHERE:
             self._site = site
-        # A bwd rule may be a mark that is written by hand, and a matvec may hold marks.
-        if is_custom_pullback(eqn) or (EFFECT in eqn.effects and isinstance(construct_of(eqn), LinearSolve)):
+        if is_custom_pullback(eqn):  # which may be a mark that is written by hand
             return [_mistakes(joined(inputs))] * len(eqn.outvars)
+        if EFFECT in eqn.effects and isinstance(solve := construct_of(eqn), LinearSolve):
+            if not any(call.kind is Kind.REPLICATE for call in calls_in(solve.matvec)):
+                return [_mistakes(joined(inputs))] * len(eqn.outvars)  # a symmetric one needs no such mark
+            # The right-hand side and the solution are of the sort that the matvec both takes and gives.
+            constants, _, _, _, vector = solve.split(inputs)
+            vector = self.follow(solve.matvec, [*constants, *self.follow(solve.matvec, [*constants, *vector])])
+            return [*vector, *[NOTHING] * (len(eqn.outvars) - len(vector))]
         return super().equation(eqn, inputs)
 
     def local(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
         facts, name = joined(inputs), eqn.primitive.name
         if name in _PARTS and facts and all(isinstance(fact, _Input) for fact in facts):
+            self.wholes |= {_Input(var): facts for var in eqn.outvars}
             return [frozenset({_Input(var)}) for var in eqn.outvars]
         if name in _WHOLES and len({bool(_first(self._with_inputs(one), _Sort.ONCE)) for one in inputs if one}) > 1:
             facts = _mistakes(facts)
@@ -205,6 +213,9 @@ def _mistakes_on(comm: Communicator, linear: Jaxpr, tangents: int) -> Facts:
     first.follow(linear, inputs)
     # Until an op says otherwise, an argument that is marked anywhere counts once.
     shown = {key: frozenset(o for o in found if o.sort is _Sort.ONCE) or found for key, found in first.shown.items()}
+    for part, wholes in first.wholes.items():
+        if marked := frozenset(o for whole in wholes for o in shown.get(whole, ()) if o.sort is _Sort.ONCE):
+            shown[part] = marked
     second = _Sorts(comm, shown)
     return _mistakes(joined(second.follow(linear, inputs))) | second.sent
 

@@ -2,7 +2,8 @@
 
 Such a solver is valid only if all ranks hold the same vectors, and so is its transposed solve. The ranks' cotangents
 differ, so they are averaged, and the transpose of the matvec's collective adds them up again. That needs a transposed
-matvec that keeps equal vectors equal. Any other solver is valid on all vectors, and its cotangents are left alone.
+matvec that keeps equal vectors equal. So does a solver that only probes the matvec, to build a matrix of its own. Any
+other solver is valid on all vectors, and its cotangents are left alone.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from tokenize_pass.rewrite.dataflow import NOTHING, Dataflow, Facts, joined
 _OWN = "a vector that follows from this rank's right-hand side"
 _WHOLE = "a vector that a collective has made the same on all ranks"
 _SQUARED = "the terms of a dot product or a norm of this rank's vectors"
+_PROBED = "what the matvec has made of a vector of the solver's own"
 _VECTORS = frozenset({_OWN, _WHOLE})
 
 _PRODUCTS = {"mul", "div", "dot_general"}
@@ -76,6 +78,24 @@ class _LocalDots(Dataflow):
         return [fact for fact in found if isinstance(fact, Equation)]
 
 
+class _Probes(Dataflow):
+    """Finds a solver that applies the matvec, but lets no other rank hear of its right-hand side."""
+
+    def __init__(self, matvec_calls: Sequence[Call]) -> None:
+        super().__init__()
+        self._sites = {call.site for call in matvec_calls}
+        self._is_heard = False
+
+    def op(self, eqn: Equation, call: Call, operand: Facts) -> Facts:
+        self._is_heard |= _OWN in operand and call.comm.size > 1
+        return operand | {_PROBED} if call.site in self._sites else operand
+
+    def are_all_in(self, solver: Jaxpr, constants: int) -> bool:
+        inputs = [frozenset({_OWN}) if _has_elements(aval) else NOTHING for aval in solver.in_avals[constants:]]
+        solution = self.follow(solver, [NOTHING] * constants + inputs)[: len(inputs)]
+        return _PROBED in joined(solution) and not self._is_heard
+
+
 class _Gathered(NamedTuple):
     """A term that is the result of a collective over `comm`, and has since met nothing that could differ by rank."""
 
@@ -123,22 +143,30 @@ def _is_array(aval: Any) -> bool:
     return bool(aval.size > 1)
 
 
+def _refusal(call: Call, dots: Sequence[Equation]) -> Exception:
+    sites = sorted({*map(source_lines.equation_site, dots)} - {source_lines.NOWHERE})
+    habit = "takes local dot products" if dots else "builds a matrix from the matvec and solves with it locally"
+    return NotImplementedError(
+        f"The solver round {call.name} at {call.site} {habit}{f', as at {sites[0]}' if sites else ''}. So all ranks "
+        "must hold the same vectors, and nothing shows that the transposed solve keeps them the same. If they are "
+        "whole on every rank, mark both ends of the matvec, as in "
+        "`lambda v: tp.allreduce(part @ tp.replicate(v), replicated=True)`. If they are shared out, give "
+        "lax.custom_linear_solve a solver with global dot products."
+    )
+
+
 def averaged(cotangents: Sequence[Any], operands: Sequence[Any], solve: LinearSolve) -> Sequence[Any]:
     """The right-hand side for the transposed solve."""
     calls = [call for call in calls_in(solve.matvec) if call.comm.size > 1 and linear_part(call) is not None]
     dots = _LocalDots().in_solver(solve.transpose_solve, solve.constants[3]) if calls else []
-    if not dots:
+    if not dots and not (calls and _Probes(calls).are_all_in(solve.transpose_solve, solve.constants[3])):
         return cotangents
     terms = _GatheredTerms().in_matvec(solve.vecmat, solve.constants[1])
     marks = {call.kind for call in calls if call.replicated}
     if not terms and len(marks) < 2:
-        raise NotImplementedError(
-            f"The solver round {calls[0].name} at {calls[0].site} takes local dot products, as at "
-            f"{min(map(source_lines.equation_site, dots))}. So all ranks must hold the same vectors, and nothing shows "
-            "that the transposed solve keeps them the same. If they are whole on every rank, mark both ends of the "
-            "matvec, as in `lambda v: tp.allreduce(part @ tp.replicate(v), replicated=True)`. If they are shared out, "
-            "give lax.custom_linear_solve a solver with global dot products."
-        )
+        raise _refusal(calls[0], dots)
+    if not dots:
+        return cotangents  # every rank has built the same matrix, which is right for any cotangent
     tokens = [x for x in (*known(operands), *nonzero(cotangents)) if jax.typeof(x).shape == TOKEN.shape]
     means = list(cotangents)
     # A result that counts once has equal cotangents already. The order of the calls is the same on all ranks.

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -146,7 +147,10 @@ class Dispatcher:
         def outermost(_tokenize_pass_completion: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             return with_effect_hidden(lambda: function(*args, **kwargs), _tokenize_pass_completion)
 
-        outermost.__name__ = outermost.__qualname__ = getattr(function, "__name__", "function")
+        source_lines.named_after(function, outermost)
+        completion, *_ = inspect.signature(outermost).parameters.values()
+        parameters = [completion, *inspect.signature(function).parameters.values()]
+        outermost.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         self._showing_effect = jax.jit(
             function,
             static_argnums=static_argnums,

@@ -36,6 +36,13 @@ def _of_blocks(pair: tuple[Posting, Posting], one: Block | None, other: Block | 
     return Mismatch("shape", "the shapes differ", pair)
 
 
+def _of_leaves(pair: tuple[Posting, Posting], one: str, other: str) -> Mismatch | None:
+    """A lone array may stand for a flattened pytree."""
+    if one == other or not (one and other):
+        return None
+    return Mismatch("shape", f"the pytrees' leaves differ, with the shapes {one} against {other}", pair)
+
+
 def _of_passes(pair: tuple[Posting, Posting]) -> Mismatch | None:
     one, other = (request.part.step for request in pair)
     if (one.derivative, one.backward) == (other.derivative, other.backward):
@@ -61,8 +68,13 @@ def _of_activity(pair: tuple[Posting, Posting], block: Block | None) -> Mismatch
 
 def in_transfer(send: Posting, receive: Posting) -> Mismatch | None:
     pair = send, receive
-    sent = send.part.step.call.operand
-    return _of_passes(pair) or _of_blocks(pair, sent, receive.part.step.call.result) or _of_activity(pair, sent)
+    out, into = send.part.step.call, receive.part.step.call
+    return (
+        _of_passes(pair)
+        or _of_blocks(pair, out.operand, into.result)
+        or _of_leaves(pair, out.operand_leaves, into.result_leaves)
+        or _of_activity(pair, out.operand)
+    )
 
 
 def _common_block(call: Call) -> Block | None:
@@ -88,7 +100,11 @@ def _of_collectives(pair: tuple[Posting, Posting]) -> Mismatch | None:
         return Mismatch("replicated", "only one rank counts the result once", pair, "Pass the same `replicated`.")
     if one.recvcounts is None and one.counts != other.counts:
         return Mismatch("counts", "the counts differ", pair)
-    return _of_blocks(pair, _common_block(one), _common_block(other)) or _of_activity(pair, one.operand)
+    return (
+        _of_blocks(pair, _common_block(one), _common_block(other))
+        or _of_leaves(pair, one.operand_leaves, other.operand_leaves)
+        or _of_activity(pair, one.operand)
+    )
 
 
 def _of_rows(sender: Posting, receiver: Posting) -> Mismatch | None:
