@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -57,14 +58,24 @@ def lowered_for_gpu(function, *arguments):
     shapes = jax.tree.map(described, jax.eval_shape(lambda *leaves: leaves, *arguments))
     compiled = jax.jit(lambda *leaves: function(*leaves), keep_unused=True, out_shardings=_placement())
     # JAX asks a backend to wrap each Python callback, and there is none for a GPU that is only described.
-    with mock.patch.object(mlir.ModuleContext, "get_backend", lambda *_, **__: get_backend("cpu")):
+    with mock.patch.object(mlir.ModuleContext, "get_backend", return_value=get_backend("cpu")):
         return compiled.lower(*shapes)
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
 
 
 def scheduled(lowered, options):
     toolkit = Path(importlib.util.find_spec("nvidia").submodule_search_locations[0], "cu13")
     lowered._lowering.compile_args["host_callbacks"] = []  # their calls are compiled, but will never run
-    return lowered.compile({"xla_gpu_cuda_data_dir": str(toolkit), "xla_gpu_autotune_level": 0, **options}).as_text()
+    common = {
+        "xla_gpu_cuda_data_dir": str(toolkit),
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_kernel_cache_file": f"{_scratch().name}/kernels",  # assembling them takes most of the time
+    }
+    return lowered.compile(common | options).as_text()
 
 
 def require_same_calls(function, *arguments):

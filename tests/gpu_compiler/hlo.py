@@ -43,7 +43,8 @@ def calls(text):
                 opcode = _OPCODE.search(line)[1]
                 yield from within(callee, path if opcode == "call" else (*path, (opcode, position)))
 
-    return list(within(entry, ()))
+    # A callback and the fence that keeps its branch alive may run in either order, so the fences come last.
+    return sorted(within(entry, ()), key=lambda call: call[1].endswith("_fence"))
 
 
 def opcodes(text):
