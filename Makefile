@@ -24,14 +24,17 @@ SOURCES := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find tokenize_pass -n
 comma := ,
 install = "$(BIN)/python" -m pip install --quiet '$(PACKAGE)$(if $(1),[$(1)])' $(REQUIRE)
 
-.PHONY: demo test lint soak bench sanitize test-gpu test-gpu-compiler test-older-mpis
+.PHONY: demo test test-slow lint soak bench sanitize test-gpu test-gpu-compiler test-older-mpis
 .NOTPARALLEL:
 
 demo: $(VENV)/.package
 	exec mpiexec -n 2 "$(BIN)/python" examples/quickstart.py
 
 test: $(VENV)/.tests $(VENV)/.mpi4jax-$(MPI4JAX)
-	"$(BIN)/pytest" $(TESTS)
+	"$(BIN)/pytest" $(or $(TESTS),-m "not slow")
+
+test-slow: $(VENV)/.tests $(VENV)/.mpi4jax-$(MPI4JAX)
+	"$(BIN)/pytest" -m slow $(TESTS)
 
 lint: $(VENV)/.package $(VENV)/.linters
 	"$(BIN)/ruff" check

@@ -3,11 +3,16 @@
 #include <dlfcn.h>
 #include <sched.h>
 
+#include <cstdlib>
+#include <thread>
+
 namespace tokenize_pass::mpi {
 namespace {
 
 // Some tens of microseconds. Yielding sooner hands the core to any other process for a whole time slice.
 constexpr int kSpinRounds = 1024;
+constexpr int kCrowdedYields = 64;
+constexpr std::chrono::microseconds kCrowdedPause{200};
 
 void* mpi4py_module = nullptr;
 
@@ -63,6 +68,12 @@ void Backoff::Pause() {
   } else {
     if (wait_ == Wait::kInterruptible && break_waits) throw Interrupted();
     ++yields;
+    // With more ranks than cores, a rank that only yields still takes its share from those that have work.
+    static const char* const crowded = std::getenv("MPIR_CVAR_ENABLE_HEAVY_YIELD");
+    if (crowded && crowded[0] == '1' && ++rounds_ > kSpinRounds + kCrowdedYields) {
+      rounds_ = kSpinRounds + kCrowdedYields;
+      return std::this_thread::sleep_for(kCrowdedPause);
+    }
     sched_yield();
   }
 }

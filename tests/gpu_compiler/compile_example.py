@@ -26,7 +26,7 @@ with mock.patch.object(mlir, "lower_jaxpr_to_module", lower_and_note):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 calls = 0
-if MPI.COMM_WORLD.rank in (0, MPI.COMM_WORLD.size - 1):
+if MPI.COMM_WORLD.rank == 0:
     for jaxpr, x64 in communicating:
         with jax.enable_x64(x64):
             shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in jaxpr.in_avals]

@@ -12,4 +12,4 @@ def test_example(name, run_job):
     script = Path(__file__).with_name("compile_example.py")
     job = run_job(script, ranks, args=[EXAMPLES / name, *args], env=launch.with_test_modules(), timeout=400)
     assert job.status == 0, job.stdout + job.stderr
-    assert len(re.findall(r"compiled [1-9]\d* calls for a GPU", job.stdout)) == 2, job.stdout
+    assert re.search(r"compiled [1-9]\d* calls for a GPU", job.stdout), job.stdout

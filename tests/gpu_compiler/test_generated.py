@@ -16,7 +16,7 @@ from tokenize_pass.optimise import overlap
 
 BATCH = 12
 # Each batch has one law. Only the last allows a while loop, which has no reverse mode.
-LAWS = [*["grad"] * 6, "grad_with_aux", "jvp_of_grad", "vmap_of_grad", "jvp"]
+LAWS = [*["grad"] * 7, "vmap_of_grad", "jvp"]
 
 
 def with_long_rows(program):

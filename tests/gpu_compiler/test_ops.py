@@ -19,8 +19,10 @@ each_program = pytest.mark.parametrize("program", slices.PROGRAMS)
 
 
 @pytest.mark.ranks(3, timeout=300)
-@pytest.mark.parametrize("length", [3, ROW])
-def test_every_op_and_its_gradient(length):
+def test_every_op_and_its_gradient():
+    """The root and one other rank have rows of 512 bytes."""
+    length = 3 if RANK == 1 else ROW
+
     def every_op(xs):
         return {name: written_back(case.call(cut_out(xs[name]))) for name, case in OPS.items()}
 

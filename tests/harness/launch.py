@@ -49,6 +49,8 @@ def start(ranks, arguments, *, env=None, **popen_options):
         pytest.exit("There is no mpiexec beside Python or on PATH. The `mpich` extra brings one.", returncode=1)
     # Always explicit: os.environ lacks what a singleton MPI_Init has put in this process's real environment.
     environment = {**CROWDED_MACHINE, **os.environ, "PATH": path, **(env or {})}
+    startup = str(Path(__file__).with_name("startup"))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, environment.get("PYTHONPATH")]))
     command = [mpiexec, "-n", str(ranks), sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **popen_options)
 

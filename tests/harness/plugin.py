@@ -25,8 +25,14 @@ UNMARKED_TIMEOUT = 600
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, timeout=120): run the test on that many MPI ranks, once per size")
+    config.addinivalue_line("markers", "slow: left to `make test-slow`, as is every test that starts a job of its own")
     if not IS_WORKER:
         config.pluginmanager.register(Dispatcher(config))
+
+
+def pytest_itemcollected(item):
+    if "run_job" in item.fixturenames:
+        item.add_marker("slow")
 
 
 def pytest_report_header():

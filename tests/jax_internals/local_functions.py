@@ -84,7 +84,8 @@ SMOOTH = {
         lambda x: (unit(x),),
     ),
     **applied(lax, "acosh digamma lgamma log log2 rsqrt sqrt", lambda x: (positive(x),)),
-    **applied(lax, "add atan2 atan2pi div max min mul pow rem sub", lambda x: (positive(x), positive(x.T / 2))),
+    **applied(lax, "add atan2 atan2pi div mul pow rem sub", lambda x: (positive(x), positive(x.T / 2))),
+    **applied(lax, "max min", lambda x: (x, x.T / 2)),  # their gradient needs operands that XLA rounds alike each time
     **applied(lax, "fma fmuladd", lambda x: (x, x.T, x)),
     **applied(jsp.special, "gammainc gammaincc", lambda x: (positive(x), positive(x.T))),
     "clamp": lambda x: lax.clamp(-0.5, x, 0.5),

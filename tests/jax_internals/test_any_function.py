@@ -46,6 +46,7 @@ def assert_same(actual, expected):
             np.testing.assert_allclose(plain(ours), plain(theirs), 1e-3, 1e-4, equal_nan=False, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("group", ALL)
 def test_same_value_and_gradient(group):

@@ -66,13 +66,14 @@ def test_a_group_sends_while_a_later_operand_is_copied(double, signal):
 
 
 def test_a_large_message_arrives_while_its_end_is_copied(double, signal):
-    if RANK == 0:
+    """From rank 2 to rank 0: the other way, a test of a mismatch leaves a message on its way, and nothing is cut."""
+    if RANK == 2:
         with stalled(double, 4 * MIB, signal):
-            run(lambda x: tp.send(x, 2), LARGE)
+            run(lambda x: tp.send(x, 0), LARGE)
             tp.flush()
-    elif RANK == 2:
+    elif RANK == 0:
         with signalling_a_delivery(double, signal):
-            np.testing.assert_array_equal(run(lambda x: tp.recv(x, 0), LARGE), LARGE)
+            np.testing.assert_array_equal(run(lambda x: tp.recv(x, 2), LARGE), LARGE)
 
 
 def test_a_large_allreduce_starts_while_its_end_is_copied(double, signal):
@@ -120,8 +121,8 @@ def test_large_messages_of_every_kind_keep_their_order(double):
     ("wrong", "cause"), [(LARGE[:3], "has 12 bytes"), (LARGE[:0], "has 0 bytes"), (LARGE.view(np.float32), "float32")]
 )
 def test_a_wrong_message_for_a_large_receive_spoils_no_later_one(double, wrong, cause):
-    if RANK == 0:
-        run(lambda x, y: (tp.send(x, 2), tp.barrier(comm=MPI.COMM_SELF), tp.send(y, 2)), wrong, LARGE)
-    elif RANK == 2:
-        assert cause in failure_of(lambda: run(lambda x: tp.recv(x, 0), LARGE))
-        np.testing.assert_array_equal(run(lambda x: tp.recv(x, 0), LARGE), LARGE)
+    if RANK == 2:
+        run(lambda x, y: (tp.send(x, 0), tp.barrier(comm=MPI.COMM_SELF), tp.send(y, 0)), wrong, LARGE)
+    elif RANK == 0:
+        assert cause in failure_of(lambda: run(lambda x: tp.recv(x, 2), LARGE))
+        np.testing.assert_array_equal(run(lambda x: tp.recv(x, 2), LARGE), LARGE)

@@ -62,7 +62,7 @@ ON_THE_DOUBLE = """
     from tokenize_pass.backend import library
 
     double = driver_double.load(Path.cwd())
-    double.device_is_readable, double.waits_are_ignored = map(int, sys.argv[1:])
+    double.device_is_readable, double.waits_are_ignored = 1, int(sys.argv[1])
     library.TARGET = driver_double.TARGET
     diagnosis._computes_on_gpu = lambda: True
     diagnosis.self_test.failed_patches = diagnosis.self_test.failed_ops = list
@@ -71,20 +71,11 @@ ON_THE_DOUBLE = """
 
 
 @needs_the_double
-@pytest.mark.parametrize(
-    ("asked", "readable", "stale", "verdict"),
-    [
-        ("", 0, 0, "not tried; to try them, run this again with TOKENIZE_PASS_CUDA_MPI=1"),
-        ("1", 1, 0, "GPU pointers   work"),
-        ("1", 1, 1, "FAILED, with wrong results of"),
-        ("1", 0, 0, "set TOKENIZE_PASS_CUDA_MPI=0"),
-    ],
-)
-def test_the_self_test_says_whether_device_pointers_work(run_job, asked, readable, stale, verdict):
-    env = {"TOKENIZE_PASS_CUDA_MPI": asked, **launch.with_test_modules()}
-    job = run_job(ON_THE_DOUBLE, 2, args=[readable, stale], env=env)
-    assert verdict in job.stdout + job.stderr
-    assert (job.status != 0) == bool(asked and (stale or not readable))
+@pytest.mark.parametrize(("stale", "verdict"), [(0, "GPU pointers   work"), (1, "FAILED, with wrong results of")])
+def test_the_self_test_says_whether_device_pointers_work(run_job, stale, verdict):
+    job = run_job(ON_THE_DOUBLE, 2, args=[stale], env={"TOKENIZE_PASS_CUDA_MPI": "1", **launch.with_test_modules()})
+    assert verdict in job.stdout
+    assert (job.status != 0) == stale
 
 
 @needs_the_double

@@ -85,7 +85,7 @@ def test_a_compiled_function_is_called_again_and_in_order(compiler):
     assert [result[0] for result in results] == [0, 2 * SIZE, 4 * SIZE]
     assert isinstance(step, jax.stages.Compiled)
     assert "tokenize_pass_mpi" in step.as_text()
-    assert step.out_info.shape == (2,)
+    assert jax.tree.leaves(step.args_info)[0].shape == (2,)
 
 
 def test_a_compiled_auto_order_function_takes_the_fast_dispatch():
@@ -93,8 +93,9 @@ def test_a_compiled_auto_order_function_takes_the_fast_dispatch():
     step = total.lower(x).compile()
     step(x), step(x)
     patches.reached.clear()
-    assert step(x)[0] == SIZE
+    result = step(x)
     assert "execution of a program" not in patches.reached
+    assert result[0] == SIZE
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])

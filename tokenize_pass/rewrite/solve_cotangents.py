@@ -39,14 +39,19 @@ _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "dot_general"}
 class _LocalDots(Dataflow):
     """Finds the dot products that steer a solver and that no rank ever hears of. Their facts are their equations."""
 
-    def __init__(self) -> None:
+    def __init__(self, matvec: Jaxpr) -> None:
         super().__init__()
+        self._of_matvec = {
+            (call.site, call.operand) for call in calls_in(matvec) if call.operand and call.operand.shape
+        }
         self._communicated = self._deciding = NOTHING
 
     def op(self, eqn: Equation, call: Call, operand: Facts) -> Facts:
         if call.comm.size == 1 or call.kind is Kind.REPLICATE:
             return operand
-        if operand.isdisjoint(_VECTORS) and call.operand is not None:
+        # A basis times its coefficients looks like a dot product, but what the matvec gets is a vector.
+        is_vector = not operand.isdisjoint(_VECTORS) or (operand and (call.site, call.operand) in self._of_matvec)
+        if not is_vector and call.operand is not None:
             self._communicated |= operand
             return NOTHING
         return operand - _VECTORS | {_WHOLE if call.kind.spec.same_on_all_ranks else _OWN}
@@ -158,7 +163,7 @@ def _refusal(call: Call, dots: Sequence[Equation]) -> Exception:
 def averaged(cotangents: Sequence[Any], operands: Sequence[Any], solve: LinearSolve) -> Sequence[Any]:
     """The right-hand side for the transposed solve."""
     calls = [call for call in calls_in(solve.matvec) if call.comm.size > 1 and linear_part(call) is not None]
-    dots = _LocalDots().in_solver(solve.transpose_solve, solve.constants[3]) if calls else []
+    dots = _LocalDots(solve.vecmat).in_solver(solve.transpose_solve, solve.constants[3]) if calls else []
     if not dots and not (calls and _Probes(calls).are_all_in(solve.transpose_solve, solve.constants[3])):
         return cotangents
     terms = _GatheredTerms().in_matvec(solve.vecmat, solve.constants[1])
