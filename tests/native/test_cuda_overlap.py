@@ -4,8 +4,10 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
+from harness import launch
 from mpi4py import MPI
 from ops.catalogue import RANK, WORLD
 
@@ -14,7 +16,7 @@ from native.driver_double import NEVER, run
 from native.every_call import LEFT, RIGHT
 from native.test_errors import failure_of
 
-pytestmark = pytest.mark.ranks(3)
+on_three_ranks = pytest.mark.ranks(3)
 
 MIB = 1 << 20
 LARGE = np.arange(2 * MIB + 3, dtype=np.int32)  # four pieces and a bit
@@ -52,6 +54,7 @@ def signalling_a_delivery(double, signal):
     return meanwhile(lambda: (wait_until(lambda: double.deliveries), signal.touch()))
 
 
+@on_three_ranks
 def test_a_group_sends_while_a_later_operand_is_copied(double, signal):
     early, late = np.full(MIB // 8, RANK, np.float32), np.full(MIB // 4, RANK, np.float32)
     if RANK == 0:
@@ -65,17 +68,30 @@ def test_a_group_sends_while_a_later_operand_is_copied(double, signal):
         np.testing.assert_array_equal(result, 0)
 
 
-def test_a_large_message_arrives_while_its_end_is_copied(double, signal):
-    """From rank 2 to rank 0: the other way, a test of a mismatch leaves a message on its way, and nothing is cut."""
-    if RANK == 2:
-        with stalled(double, 4 * MIB, signal):
-            run(lambda x: tp.send(x, 0), LARGE)
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the real driver is loaded")
+def test_a_large_message_arrives_while_its_end_is_copied(run_job):
+    """In a job of its own: no message is cut for a rank on which an earlier test has left a failed op open."""
+    source = """
+        from pathlib import Path
+
+        import tokenize_pass as tp
+        from native import driver_double
+        from native.test_cuda_overlap import LARGE, MIB, RANK, signalling_a_delivery, stalled
+        from tokenize_pass.backend import library
+
+        double, signal = driver_double.load(Path.cwd()), Path("signal")
+        library.TARGET = driver_double.TARGET
+        with signalling_a_delivery(double, signal) if RANK else stalled(double, 4 * MIB, signal):
+            result = tp.recv(LARGE, 0) if RANK else tp.send(LARGE, 1)
             tp.flush()
-    elif RANK == 0:
-        with signalling_a_delivery(double, signal):
-            np.testing.assert_array_equal(run(lambda x: tp.recv(x, 2), LARGE), LARGE)
+        assert double.violations == 0
+        assert RANK == 0 or (result == LARGE).all()
+    """
+    job = run_job(source, 2, env=launch.with_test_modules(), timeout=60)
+    assert job.status == 0, job.stderr
 
 
+@on_three_ranks
 def test_a_large_allreduce_starts_while_its_end_is_copied(double, signal):
     with contextlib.ExitStack() as parts:
         if RANK != 1:
@@ -83,6 +99,7 @@ def test_a_large_allreduce_starts_while_its_end_is_copied(double, signal):
         np.testing.assert_array_equal(run(tp.allreduce, LARGE + RANK), 3 * LARGE + 3)
 
 
+@on_three_ranks
 def test_a_receive_goes_on_while_its_wait_stands_behind_a_kernel(double, signal):
     """Rank 1's large message is sent only after the wait has begun, and the kernel ends only after it has been sent."""
     waiting = signal.with_name("waiting")
@@ -99,6 +116,7 @@ def test_a_receive_goes_on_while_its_wait_stands_behind_a_kernel(double, signal)
         run(lambda x: tp.send(x, MPI.PROC_NULL), 1.0)
 
 
+@on_three_ranks
 def test_large_messages_of_every_kind_keep_their_order(double):
     """Whether a message goes in pieces depends on timing, so the rounds take both ways."""
 
@@ -120,6 +138,7 @@ def test_large_messages_of_every_kind_keep_their_order(double):
 @pytest.mark.parametrize(
     ("wrong", "cause"), [(LARGE[:3], "has 12 bytes"), (LARGE[:0], "has 0 bytes"), (LARGE.view(np.float32), "float32")]
 )
+@on_three_ranks
 def test_a_wrong_message_for_a_large_receive_spoils_no_later_one(double, wrong, cause):
     if RANK == 2:
         run(lambda x, y: (tp.send(x, 0), tp.barrier(comm=MPI.COMM_SELF), tp.send(y, 0)), wrong, LARGE)
