@@ -12,7 +12,7 @@ from jax import lax
 
 import tokenize_pass as tp
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.slow]
 
 
 def shift(x):
