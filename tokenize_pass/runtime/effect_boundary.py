@@ -41,9 +41,8 @@ def with_effect_hidden(function: Callable[[], Any], completion: Any) -> tuple[An
     if effect.jit_is_disabled():
         return None, function()
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    if (
-        set(closed.effects) == {EFFECT} and not jax.config.jax_debug_key_reuse
-    ):  # that check cannot look behind the boundary
+    # The check of key reuse cannot look behind the boundary.
+    if set(closed.effects) == {EFFECT} and not jax.config.jax_debug_key_reuse:  # type: ignore[attr-defined]
         completion, *outputs = _bind(completion, closed, ())
     else:
         # Any other effect costs the fast dispatch anyway, and JAX then passes its own token on.
