@@ -19,7 +19,7 @@ try() {
     export MPI4PY_LIBMPI=$1
     shift
     local name verdict=passed
-    name=$(python -m mpi4py --mpi-lib-version | head -n 1 | cut -d, -f1)
+    name=$(python -m mpi4py --mpi-lib-version | sed -n 1p | cut -d, -f1)
     pytest "$@" || verdict=FAILED status=1
     verdicts+=("$name: $verdict")
 }
@@ -36,10 +36,13 @@ use_launcher() {
 use_launcher mpiexec.openmpi
 try libmpi.so.40 "$@"
 use_launcher mpiexec.mpich
-try libmpich.so.12 "$@"
+# mpi4py's wheel asks for the library by the name that MPICH itself gives it.
+mkdir "$venv/debian"
+ln -s "$(/sbin/ldconfig -p | awk '$1 == "libmpich.so.12" { print $NF }')" "$venv/debian/libmpi.so.12"
+LD_LIBRARY_PATH=$venv/debian try libmpi.so.12 "$@"
 rm "$venv/bin/mpiexec"
 pip install --quiet impi-rt
-try "$venv/lib/libmpi.so.12" "$@"
+LD_LIBRARY_PATH=$venv/lib try libmpi.so.12 "$@"
 
 printf '%s\n' "${verdicts[@]}"
 exit "$status"
