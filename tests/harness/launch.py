@@ -12,8 +12,10 @@ import pytest
 
 DEFAULT_TIMEOUT = 120
 
-# Each MPI ignores the other's variables.
+# Each MPI ignores the others' variables.
 CROWDED_MACHINE = {
+    "I_MPI_PIN": "0",
+    "I_MPI_THREAD_YIELD": "3",
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
