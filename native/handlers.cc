@@ -45,7 +45,7 @@ void Decode(Words words, ffi::RemainingArgs operands, ffi::RemainingRets results
     void* out = call->gives_array() ? next_result() : nullptr;
     if (call->taken_bytes() > 0) op.in = static_cast<const std::byte*>(in);
     if (call->given_bytes() > 0) op.out = static_cast<std::byte*>(out);
-    if (call->traced) op.envelope = static_cast<const std::int32_t*>(next_operand());
+    if (call->has_envelope()) op.envelope = static_cast<const std::int32_t*>(next_operand());
     if (call->gives_status()) op.status = static_cast<std::int32_t*>(next_result());
   }
 }

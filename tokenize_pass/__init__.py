@@ -38,15 +38,22 @@ from tokenize_pass.ops.blocking import (
 )
 from tokenize_pass.ops.nonblocking import Request, iallreduce, irecv, isend, wait
 from tokenize_pass.ops.private import private
+from tokenize_pass.patterns.ghosts import Ghosts
 from tokenize_pass.patterns.halo import halo_exchange
+from tokenize_pass.patterns.partition import Partition
+from tokenize_pass.patterns.route import Route, route
 from tokenize_pass.primitives.contexts import passive
 from tokenize_pass.runtime.devices import use_local_gpu
 from tokenize_pass.runtime.dispatch import flush
+from tokenize_pass.view.decorator import global_view
 
 __all__ = [
+    "Ghosts",
     "Ordered",
+    "Partition",
     "Report",
     "Request",
+    "Route",
     "Schedule",
     "ScheduleError",
     "ScheduleWarning",
@@ -67,6 +74,7 @@ __all__ = [
     "flush",
     "gather",
     "gatherv",
+    "global_view",
     "halo_exchange",
     "has_cuda_support",
     "iallreduce",
@@ -78,6 +86,7 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "replicate",
+    "route",
     "scan",
     "scatter",
     "scatterv",

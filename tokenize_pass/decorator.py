@@ -21,6 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Positions = int | Iterable[int] | None
 Names = str | Iterable[str] | None
+Around = Callable[[Callable[[], Any]], Any] | None  # runs a function that has been given its arguments
 
 
 class _Compiled(NamedTuple):
@@ -34,9 +35,11 @@ class _Compiled(NamedTuple):
 _cache: weakref.WeakKeyDictionary[Any, dict[Any, _Compiled]] = weakref.WeakKeyDictionary()
 
 
-def _compile(function: Callable[[], Any], options: dict[str, Any], spmd: bool) -> _Compiled:
+def _compile(function: Callable[[], Any], options: dict[str, Any], spmd: bool, around: Around) -> _Compiled:
     def ordered(*args: Any, **kwargs: Any) -> Any:
         body = source_lines.named_after(function(), lambda: function()(*args, **kwargs))
+        if around is not None:
+            body = functools.partial(around, body)
         return run_ordered(body, jax.tree.leaves((args, kwargs)), spmd=spmd)
 
     source_lines.named_after(function(), ordered)
@@ -46,24 +49,24 @@ def _compile(function: Callable[[], Any], options: dict[str, Any], spmd: bool) -
     return _Compiled(function, nested, Dispatcher(nested, **options))
 
 
-def _compile_once(f: Callable[..., Any], options: dict[str, Any], spmd: bool) -> _Compiled:
+def _compile_once(f: Callable[..., Any], options: dict[str, Any], spmd: bool, around: Around) -> _Compiled:
     """As with `jax.jit`, decorating a function again does not compile it again."""
     try:
         variants = _cache.setdefault(f, {})
     except TypeError:  # it cannot be hashed, or referred to weakly
-        return _compile(lambda: f, options, spmd)
-    key = (*options.values(), spmd)
+        return _compile(lambda: f, options, spmd, around)
+    key = (*options.values(), spmd, around)
     if key not in variants or variants[key].function() is None:
-        variants[key] = _compile(weakref.ref(f), options, spmd)
+        variants[key] = _compile(weakref.ref(f), options, spmd, around)
     return variants[key]
 
 
 class Ordered(Generic[P, R]):
     """A function whose communication is on one chain."""
 
-    def __init__(self, f: Callable[P, R], options: dict[str, Any], spmd: bool) -> None:
+    def __init__(self, f: Callable[P, R], options: dict[str, Any], spmd: bool, around: Around = None) -> None:
         functools.update_wrapper(self, f, updated=())
-        compiled = _compile_once(f, options, spmd)
+        compiled = _compile_once(f, options, spmd, around)
         self._function = compiled.function()  # may be an equal object other than `f`, and must be kept alive
         self._nested, self._outermost = compiled.nested, compiled.outermost
 
@@ -123,16 +126,19 @@ def auto_order(
     batched. Inside `f` they may differ freely. `spmd=True` promises that they do not, which lets constants go
     without tangent messages and independent collectives be fused. The other arguments are those of `jax.jit`.
     """
+    decorate = ordering("auto_order", (static_argnums, static_argnames), (donate_argnums, donate_argnames), spmd)
+    return decorate if f is None else decorate(f)
 
+
+def ordering(
+    name: str, static: tuple[Positions, Names], donated: tuple[Positions, Names], spmd: bool, around: Around = None
+) -> Callable[[Callable[P, R]], Ordered[P, R]]:
     def decorate(f: Callable[P, R]) -> Ordered[P, R]:
         if not callable(f):
-            raise TypeError(f"auto_order needs a function, not {f!r}")
+            raise TypeError(f"{name} needs a function, not {f!r}")
         options: dict[str, Any] = {}
-        for kind, numbers, names in (
-            ("static", static_argnums, static_argnames),
-            ("donate", donate_argnums, donate_argnames),
-        ):
+        for kind, (numbers, names) in (("static", static), ("donate", donated)):
             options[f"{kind}_argnums"], options[f"{kind}_argnames"] = jaxprs.resolve_arguments(f, numbers, names)
-        return Ordered(f, options, spmd)
+        return Ordered(f, options, spmd, around)
 
-    return decorate if f is None else decorate(f)
+    return decorate

@@ -15,6 +15,7 @@ from tokenize_pass.primitives.communication import calls_in
 from tokenize_pass.rewrite import guards, inner_derivatives, interpreter, mark_review, solve_cotangents
 from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve, side_effects
 from tokenize_pass.runtime import dispatch, eager, lookout, shutdown
+from tokenize_pass.view import primitive as view
 
 HOOKS = patches.Hooks(
     prepare_for_lowering=lambda jaxpr: optimise(_takeover.refuse_two_orders(jaxpr)),
@@ -44,7 +45,7 @@ def install() -> None:
     # These rules need layers above the module that defines the primitives.
     derivatives.register_rules()
     eager.register_rules()
-    for rules in (communication, control_flow, custom_derivatives, linear_solve, side_effects, _takeover):
+    for rules in (communication, control_flow, custom_derivatives, linear_solve, side_effects, _takeover, view):
         interpreter.RULES.update(rules.RULES)
 
     # A misspelt setting is refused now.

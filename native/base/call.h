@@ -29,11 +29,13 @@ enum class Kind : std::int64_t {
   kAllgatherv,
   kReduceScatterv,
   kAlltoallv,
+  kRoute,
+  kAssertion,
 };
-inline constexpr const char* kKindNames[] = {"send",     "recv",       "sendrecv",        "allreduce", "bcast",
-                                             "reduce",   "gather",     "scatter",         "allgather", "reduce_scatter",
-                                             "alltoall", "scan",       "exscan",          "barrier",   "gatherv",
-                                             "scatterv", "allgatherv", "reduce_scatterv", "alltoallv"};
+inline constexpr const char* kKindNames[] = {
+    "send",    "recv",      "sendrecv",       "allreduce",       "bcast",     "reduce", "gather",
+    "scatter", "allgather", "reduce_scatter", "alltoall",        "scan",      "exscan", "barrier",
+    "gatherv", "scatterv",  "allgatherv",     "reduce_scatterv", "alltoallv", "route",  "assertion"};
 
 enum class Phase : std::int64_t { kWhole, kStart, kWait };
 inline constexpr const char* kPhaseNames[] = {"whole", "start", "wait"};
@@ -64,14 +66,18 @@ struct Call {
   std::int64_t operand_text, result_text;    // ids of texts such as "float32[3]"
   Array operand, result;
   std::int64_t signature_hash;  // of what all ranks of a collective must agree on, apart from the root
-  std::int64_t signature_text;  // the same in words, with shapes and leaves
+  std::int64_t signature_text;  // the same in words, with shapes and leaves; or an assertion's complaint
   std::int64_t imbalance;       // of an alltoallv's counts: the sum over ranks is 0 if they meet
   std::int64_t status, reverse, derivative;
   std::int64_t count_words;
 
-  // Bytes for each rank. In an alltoallv those sent are followed by those received.
+  // Bytes for each rank. In an alltoallv those sent are followed by those received. A route has the bytes of one row.
   const std::int64_t* counts() const { return reinterpret_cast<const std::int64_t*>(this + 1); }
   const Call* next() const { return reinterpret_cast<const Call*>(counts() + count_words); }
+
+  // A route's envelope goes on with the rows that are sent to each rank, and then those that are received.
+  bool has_envelope() const { return traced || kind == Kind::kRoute; }
+  std::int64_t envelope_words() const { return kFieldCount + (kind == Kind::kRoute ? 2 * comm_size : 0); }
 
   bool takes_array() const { return phase == Phase::kWait || operand_bytes >= 0; }
   bool gives_array() const { return phase == Phase::kStart || result_bytes >= 0; }

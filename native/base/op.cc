@@ -45,7 +45,7 @@ std::string Describe(const Summary& op) {
   if (op.derivative) text += "derivative ";
   if (op.phase != Phase::kWhole) text += "i";
   text += kKindNames[static_cast<int>(op.kind)];
-  if (op.operand_text >= 0) text += " of " + Text(op.operand_text);
+  if (op.operand_text >= 0 && op.kind != Kind::kAssertion) text += " of " + Text(op.operand_text);
   if (Sends(op.kind)) text += " to " + Route(op.fields[kDest], op.fields[kSendtag]);
   if (Receives(op.kind)) {
     text += Join(Sends(op.kind) ? " and" : "", " of ", Text(op.result_text), " from ",

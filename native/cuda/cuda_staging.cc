@@ -88,6 +88,7 @@ void ReclaimLoans() {
 
 bool PassesDevicePointers(const Op& op) {
   if (!mpi_takes_device_pointers || scrutiny == Scrutiny::kDebug || op.phase != Phase::kWhole) return false;
+  if (op.kind == Kind::kAssertion) return false;
   return op.call->reducer < 0 || MpiCanReduceOnDevice(op);
 }
 
@@ -113,7 +114,8 @@ class Staging final : public Memory {
   // Returns when earlier kernels have finished, and all but the late operands are on the host.
   void Fetch() {
     for (Op& op : ops_) {
-      if (op.envelope) op.envelope = static_cast<std::int32_t*>(ToHost(op.envelope, kEnvelopeBytes));
+      if (op.envelope)
+        op.envelope = static_cast<std::int32_t*>(ToHost(op.envelope, op.call->envelope_words() * sizeof(std::int32_t)));
       if (op.status) op.status = static_cast<std::int32_t*>(Borrow(kStatusBytes));
       if (!IsLate(op)) StageArrays(op);
     }
@@ -182,7 +184,6 @@ class Staging final : public Memory {
     std::int64_t delivered_bytes = 0;
   };
 
-  static constexpr std::size_t kEnvelopeBytes = kFieldCount * sizeof(std::int32_t);
   static constexpr std::size_t kStatusBytes = 2 * sizeof(std::int32_t);
 
   std::size_t Index(const Op& op) const { return &op - ops_.data(); }

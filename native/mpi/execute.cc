@@ -25,9 +25,25 @@ void CheckAndRunCollective(const Op& op, Memory& memory) {
   }
 }
 
+// Each row of the operand says whether the assertion has failed, and then holds the numbers for its complaint's "{}".
+void Assert(const Op& op) {
+  constexpr int kRowWords = 4;
+  const auto* row = reinterpret_cast<const std::int32_t*>(op.in);
+  for (const auto* end = row + op.call->operand_bytes / sizeof *row; row < end; row += kRowWords) {
+    if (!row[0]) continue;
+    std::string complaint = Text(op.call->signature_text);
+    for (int word = 1; word < kRowWords; ++word) {
+      const std::size_t gap = complaint.find("{}");
+      if (gap != std::string::npos) complaint.replace(gap, 2, std::to_string(row[word]));
+    }
+    throw OpError(op, complaint);
+  }
+}
+
 void Dispatch(std::vector<Op>& ops, Memory& memory) {
   Op& op = ops.front();
   if (op.phase == Phase::kWhole && IsPointToPoint(op.kind)) return RunPointToPoint(ops, memory);
+  if (op.kind == Kind::kAssertion) return Assert(op);
   OnBehalfOf(op, [&] {
     if (op.phase == Phase::kStart) {
       Start(op);

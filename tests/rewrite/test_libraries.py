@@ -92,7 +92,7 @@ def test_lineax_solve_hides_communication_and_is_refused():
     f = tp.auto_order(lambda x: lineax.linear_solve(lineax_operator(x), x, lineax.CG(1e-6, 1e-6)).value)
     with pytest.raises(NotImplementedError, match=r"linear_solve.*test_libraries\.py:\d+"):
         f.trace(jnp.ones(3))
-    with pytest.raises(NotImplementedError, match=r"`linear_solve` hides at .*test_libraries\.py:\d+"):
+    with pytest.raises(NotImplementedError, match=r"`linear_solve` at .*test_libraries\.py:\d+"):
         tp.check(f.__wrapped__, jnp.ones(3))
 
 

@@ -110,7 +110,9 @@ def _encode(call: Call) -> list[int]:
         operand=signatures.of_array(call, operand, call.operand_leaves),
         result=signatures.of_array(call, result, call.result_leaves),
         signature_hash=0 if call.is_point_to_point else signatures.collective_hash(call),
-        signature_text=_ABSENT if call.is_point_to_point else _native.text_id(signatures.collective_text(call)),
+        signature_text=_ABSENT
+        if call.is_point_to_point
+        else _native.text_id(call.complaint or signatures.collective_text(call)),
         imbalance=signatures.imbalance(call, counts),
         status=call.status,
         reverse=call.reverse,
@@ -126,7 +128,7 @@ def _static_value(field: object) -> int:
 
 
 def _byte_counts(call: Call) -> list[int]:
-    if call.counts is None or call.operand is None:
+    if not call.kind.spec.uneven or call.operand is None:
         return []
     row_bytes = math.prod(call.operand.shape[1:]) * call.operand.dtype.itemsize
-    return [rows * row_bytes for rows in (*call.counts, *(call.recvcounts or ()))]
+    return [rows * row_bytes for rows in (*(call.counts or [1]), *(call.recvcounts or ()))]

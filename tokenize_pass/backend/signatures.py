@@ -34,7 +34,7 @@ def of_array(call: Call, block: Block | None, leaves: str) -> tuple[int, int, in
 
 def _shared_block(call: Call) -> Block | None:
     """In the `v` forms that is one row."""
-    if call.operand is None or call.counts is None:
+    if call.operand is None or not call.kind.spec.uneven:
         return call.operand
     return call.operand._replace(shape=call.operand.shape[1:])
 
@@ -60,7 +60,7 @@ def collective_text(call: Call) -> str:
         if block.shape[-1:] == (0,) and block.dtype.name == "uint8":
             words.append("of None or an empty array")
         else:
-            words.append(f"of {'rows of ' * (call.counts is not None)}{_with_leaves(block, call.operand_leaves)}")
+            words.append(f"of {'rows of ' * call.kind.spec.uneven}{_with_leaves(block, call.operand_leaves)}")
     if counts := _shared_counts(call):
         words.append(f"with counts {counts}")
     return " ".join(words)

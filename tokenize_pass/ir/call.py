@@ -123,7 +123,7 @@ class Call:
     phase: Phase = Phase.WHOLE
     status: bool = False  # also gives a STATUS
     reverse: bool = False  # a scan from the last rank down
-    replicated: bool = False  # an allreduce whose result counts once
+    replicated: bool = False  # a mark, or the end of a global view: its operand or its result counts once
     passive: bool = False  # has no tangent message
     needs_chain: bool = False  # a send, receive or nonblocking op that no pass has put on a chain
     chained: bool = False  # a pass has put it on a chain, so all ranks transform it alike
@@ -134,6 +134,7 @@ class Call:
     fused: int = 1  # how many of the user's collectives it stands for
     origin: int = dataclasses.field(default=0, compare=False)  # shared by the messages of one sendrecv
     in_place: bool = False  # the result may overwrite the operand
+    complaint: str = ""  # of an assertion
 
     def replace(self, **changes: Any) -> Call:
         return dataclasses.replace(self, **changes)
@@ -193,5 +194,9 @@ class Call:
         return self.has_wildcard or TRACED in (self.source, self.recvtag)
 
     @property
-    def has_envelope(self) -> bool:
+    def has_traced_address(self) -> bool:
         return TRACED in (self.source, self.recvtag, self.dest, self.sendtag, self.root, self.site)
+
+    @property
+    def has_envelope(self) -> bool:
+        return self.has_traced_address or self.kind is Kind.ROUTE

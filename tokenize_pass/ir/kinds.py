@@ -31,6 +31,11 @@ class Kind(Label):
     ALLGATHERV = "allgatherv"
     REDUCE_SCATTERV = "reduce_scatterv"
     ALLTOALLV = "alltoallv"
+    ROUTE = "route"  # an alltoallv whose counts are in its envelope
+    # These three send nothing.
+    JOIN = "join"
+    BLOCK = "block"
+    ASSERTION = "assertion"
 
     @property
     def spec(self) -> KindSpec:
@@ -85,5 +90,11 @@ SPECS: Final = {
     Kind.ALLGATHERV:      KindSpec(Kind.REDUCE_SCATTERV, Flow.ALL,            _N, _N,   _Y,  _Y,  _Y,  _N),
     Kind.REDUCE_SCATTERV: KindSpec(Kind.ALLGATHERV,      Flow.ALL,            _Y, _Y,   _N,  _Y,  _N,  _N),
     Kind.ALLTOALLV:       KindSpec(Kind.ALLTOALLV,       Flow.ALL,            _N, _Y,   _Y,  _Y,  _N,  _N),
+    Kind.ROUTE:           KindSpec(Kind.ROUTE,           Flow.ALL,            _N, _Y,   _Y,  _Y,  _N,  _N),
+    Kind.JOIN:            KindSpec(Kind.BLOCK,           Flow.ALL,            _N, _N,   _Y,  _Y,  _Y,  _N),
+    Kind.BLOCK:           KindSpec(Kind.JOIN,            Flow.ALL,            _N, _Y,   _N,  _Y,  _N,  _N),
+    Kind.ASSERTION:       KindSpec(Kind.ASSERTION,       Flow.ALL,            _N, _N,   _N,  _N,  _N,  _N),
 }
 # fmt: on
+
+VIEW_ENDS: Final = frozenset({Kind.JOIN, Kind.BLOCK})  # between a rank's block and the global array

@@ -133,7 +133,19 @@ class HighLevel:
     """An operation that JAX writes in ordinary primitives only before it compiles."""
 
 
-Construct = Inline | Branches | Scan | While | CustomRule | LinearSolve | HighLevel
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """One of our own. It runs `body` once, which is costly to make from `written` and is therefore made on demand."""
+
+    written: Jaxpr
+    make_body: Callable[[], Jaxpr]
+
+    @property
+    def body(self) -> Jaxpr:
+        return self.make_body()
+
+
+Construct = Inline | Branches | Scan | While | CustomRule | LinearSolve | HighLevel | Deferred
 Params = dict[str, Any]
 
 
@@ -176,6 +188,10 @@ _VIEWS: dict[core.Primitive, Callable[[Params], Construct]] = {
     solves.linear_solve_p: lambda params: LinearSolve(*params["jaxprs"], tuple(params["const_lengths"])),  # type: ignore[call-arg]
     hijax.call_hi_primitive_p: lambda params: HighLevel(),
 }
+
+
+def add_view(primitive: core.Primitive, make: Callable[[Params], Construct]) -> None:
+    _VIEWS[primitive] = make
 
 
 def view(primitive: core.Primitive, params: Params) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_util, api_util, core
+from jax._src import ad_util, api_util, config, core
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
@@ -128,15 +128,24 @@ def is_traced_in(value: Any, jaxpr: Jaxpr) -> bool:
 def expansion_of(eqn: Equation) -> Jaxpr | None:
     """What a primitive of another library computes, if it runs Python functions and may hide their effects.
 
-    Those are Equinox's filtered primitives, such as lineax's `linear_solve`, and users' high-level ones.
+    Those are Equinox's filtered primitives, such as lineax's `linear_solve`, batched or not, and users' high-level ones.
     """
-    if {"treedef", "static", "flatten"} <= eqn.params.keys():
+    if {"treedef", "static", "flatten"} <= eqn.params.keys() or "__batch_axes" in eqn.params:
         expand = eqn.primitive.impl
     elif "_prim" in eqn.params and not type(eqn.params["_prim"]).__module__.startswith("jax."):
         expand = eqn.primitive.to_lojax
     else:
         return None
     return jax.make_jaxpr(functools.partial(expand, **eqn.params))(*(atom.aval for atom in eqn.invars))
+
+
+def as_counter_based_bits(eqn: Equation) -> Callable[[Any], Any] | None:
+    """For `random_bits` of one key: a function of the key that makes each element from its own index, if there is one."""
+    key: Any = eqn.invars[0].aval
+    usual = eqn.params.get("num_streams", 1) == 1 and eqn.params.get("order") is None
+    if key.shape or not usual or key.dtype._impl.name != "threefry2x32" or not config.threefry_partitionable.value:
+        return None
+    return lambda k: key.dtype._impl.random_bits(jax.random.key_data(k), eqn.params["bit_width"], eqn.params["shape"])
 
 
 def is_array(value: Any) -> bool:

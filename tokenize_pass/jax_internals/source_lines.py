@@ -52,6 +52,13 @@ def equation_site(eqn: Equation) -> Site:
     return NOWHERE if frame is None else Site(frame.file_name, frame.start_line)
 
 
+def site_outside_libraries(eqn: Equation) -> Site:
+    """For an equation that an installed library may have made: the line that has called that library."""
+    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    frame = next((frame for frame in frames if "site-packages" not in frame.file_name), None)
+    return equation_site(eqn) if frame is None else Site(frame.file_name, frame.start_line)
+
+
 @contextlib.contextmanager
 def standing_for(eqn: Equation) -> Iterator[None]:
     """Gives what is traced inside the source line, name stack and context of `eqn`."""
@@ -76,3 +83,17 @@ def named_after(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any
         wrapper.__dict__.setdefault("__signature__", inspect.signature(wrapper))
         wrapper.__dict__["__wrapped__"] = types.SimpleNamespace(__name__=name, __code__=original.__code__)
     return wrapper
+
+
+def is_from_jax(jaxpr: Any) -> bool:
+    """Whether it is the body of one of JAX's own functions, whose cached trace may name another caller's lines."""
+    file = jaxpr.debug_info.func_filename
+    return file is not None and not source_info_util.is_user_filename(file)
+
+
+def definition_site(function: Callable[..., Any]) -> Site:
+    """The first line of the user's function, or else the line that is calling it."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or not source_info_util.is_user_filename(code.co_filename):
+        return calling_site()
+    return Site(code.co_filename, code.co_firstlineno)

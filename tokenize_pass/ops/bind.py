@@ -63,7 +63,7 @@ def for_reduction(call: Call, message: Any) -> tuple[Call, Any]:
     return call, message
 
 
-def _collective(call: Call, envelope: Any, x: Any) -> Any:
+def collective(call: Call, envelope: Any, x: Any) -> Any:
     if call.kind is Kind.BARRIER:
         communicate(call, envelope=envelope)
         return None
@@ -73,7 +73,7 @@ def _collective(call: Call, envelope: Any, x: Any) -> Any:
     layout = layout.without_rows(len(inner))
     if not layout.leaves and call.comm.private and call.kind is not Kind.REPLICATE:
         # Another rank may pass an array where this one passes None, and only a collective of no bytes can tell.
-        _collective(call, envelope, np.zeros((*inner, 0), np.uint8))
+        collective(call, envelope, np.zeros((*inner, 0), np.uint8))
     results = []
     messages = packing.pack(x, layout, inner), packing.message_blocks(layout, outer), packing.message_leaves(layout)
     for packed, result, leaves in zip(*messages, strict=True):
@@ -122,7 +122,7 @@ def _bind(call: Call, envelope: Any, x: Any, like: Layout | None, anchors: Seque
     """`call` describes the op without its arrays."""
     if call.is_point_to_point:
         return _point_to_point(call, envelope, x, like, anchors)
-    return _collective(call, envelope, x)
+    return collective(call, envelope, x)
 
 
 def _eager_op(description: tuple[Any, ...], like: Layout | None, envelope: Any, x: Any) -> Any:

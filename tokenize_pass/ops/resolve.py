@@ -33,6 +33,11 @@ def resolve(comm: MPI.Intracomm | None) -> Communicator:
     return _stand_in(real, *_role.value)
 
 
+def members(comm: Communicator) -> frozenset[int]:
+    """Its ranks, as those of COMM_WORLD."""
+    return frozenset(range(comm.size) if comm.id == _NEVER_REGISTERED else communicators.world_ranks(comm))
+
+
 def require_stand_in(comm: Communicator) -> None:
     if comm.id != _NEVER_REGISTERED:
         raise ValueError(

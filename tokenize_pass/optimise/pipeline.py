@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 
 from tokenize_pass import settings
 from tokenize_pass.jax_internals import jaxprs
-from tokenize_pass.jax_internals.constructs import Jit, Scan, While, construct_of
+from tokenize_pass.jax_internals.constructs import Deferred, Jit, Scan, While, construct_of
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.optimise.body import Body
@@ -89,8 +89,13 @@ def _flattened(jaxpr: Jaxpr, passes: Passes) -> Iterator[Equation]:
     for eqn in _after((one for one in passes if one.changes_messages), eqns, Body(inner.outvars, ())):
         helper = construct_of(eqn) if set(eqn.effects) == {EFFECT} else None
         body = helper.body if isinstance(helper, Jit) else None
+        if isinstance(deferred := construct_of(eqn), Deferred):
+            flat = jaxprs.with_equations(deferred.body, list(_flattened(deferred.body, passes)))
+            yield from inlined(eqn, flat, eqn.invars, eqn.outvars)
         # XLA fails on a call whose only operand is a token, if the callee holds an array constant.
-        if body is not None and (not eqn.invars or (passes and not body.consts and len(body.eqns) <= _LONGEST_INLINED)):
+        elif body is not None and (
+            not eqn.invars or (passes and not body.consts and len(body.eqns) <= _LONGEST_INLINED)
+        ):
             flat = jaxprs.with_equations(body, list(_flattened(body, passes)))
             yield from inlined(eqn, flat, eqn.invars, eqn.outvars)
         elif (call := call_of(eqn)) is not None and call.spmd:

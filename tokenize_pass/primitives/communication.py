@@ -20,8 +20,9 @@ from mpi4py import MPI
 
 from tokenize_pass.backend import custom_call
 from tokenize_pass.ir.call import ADDRESS_FIELDS, STATUS, TOKEN, TRACED, Block, Call, Phase
-from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import effect, jaxprs
+from tokenize_pass.jax_internals.constructs import Deferred, construct_of
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.primitives import chain
@@ -68,12 +69,19 @@ def call_of(eqn: Equation) -> Call | None:
     return call if isinstance(call, Call) else None
 
 
+def _seen_from_outside(call: Call) -> Call:
+    """The ends of a global view stand for the reductions that it will insert."""
+    return call.replace(kind=Kind.ALLREDUCE, replicated=False) if call.kind in VIEW_ENDS else call
+
+
 def calls_in(jaxpr: Jaxpr) -> Iterator[Call]:
     """Every call that is written in `jaxpr`, at any depth."""
     for eqn in jaxpr.eqns:
         if EFFECT in eqn.effects:
             if (call := call_of(eqn)) is not None:
                 yield call
+            elif isinstance(view := construct_of(eqn), Deferred):
+                yield from map(_seen_from_outside, calls_in(view.written))
             for inner in jaxprs_in_params(eqn.params):
                 yield from calls_in(inner)
 
@@ -109,12 +117,27 @@ def _widen(block: Block | None, axis: int, size: int) -> Block | None:
     return None if block is None else Block((*block.shape[:axis], size, *block.shape[axis:]), block.dtype)
 
 
+def _route_in_turn(size: int, call: Call, operands: Operands, mapped: Operands) -> list[Any]:
+    """The members of the batch have counts of their own, so they cannot share a message."""
+
+    def route(token: Any, member: tuple[Any, Any]) -> tuple[Any, Any]:
+        results = communicate(call, [token], *member)
+        return results.token, results.data
+
+    data = batching.bdim_at_front(operands.data, mapped.data, size)
+    envelopes = batching.bdim_at_front(operands.envelope, mapped.envelope, size)
+    token, routed = jax.lax.scan(route, chain.open_chain(*operands.anchors), (data, envelopes))
+    return [jax.lax.broadcast(token, (size,)), routed]
+
+
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> tuple[list[Any], list[Any]]:
     """Sends the whole batch as one message, laid out in the same way on every rank."""
     operands, mapped = split_operands(call, args), split_operands(call, dims)
     if all(dim is None for dim in dims):
         outputs = communicate(call, *operands).flat()
         return outputs, [None] * len(outputs)
+    if mapped.envelope is not None and call.kind is Kind.ROUTE:
+        return _route_in_turn(axis.size, call, operands, mapped), [0, 0]
     if mapped.envelope is not None:
         raise NotImplementedError(
             f"{call.name} at {call.site} has a peer, tag or root that varies under jax.vmap, but a batch travels as "
@@ -148,10 +171,19 @@ def outside_auto_order(call: Call) -> Exception:
     )
 
 
+def outside_global_view(call: Call) -> Exception:
+    return NotImplementedError(
+        f"{call.name} at {call.site} is outside tp.global_view, and only there do global arrays exist. Decorate the "
+        "function with tp.global_view."
+    )
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> list[Any]:
     _, data, envelope = split_operands(call, args)
     if call.needs_chain and call.phase is not Phase.WHOLE:
         raise outside_auto_order(call)
+    if call.kind in VIEW_ENDS:
+        raise outside_global_view(call)
     if call.kind is Kind.REPLICATE:
         effect.pass_xla_token_on(ctx, ctx.tokens_in.get(EFFECT))
         return [chain.lower_token(), data]

@@ -148,6 +148,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     envelope = given.envelope
     if envelope is not None and call.is_point_to_point:
         envelope = envelopes.mirrored(envelope)
+    elif call.kind is Kind.ROUTE:
+        envelope = envelopes.reversed_route(envelope)
     anchors = [*chain.nonzero([cotangent.token]), *chain.known(given.anchors)]
     data = None if call.gives is None else ad.instantiate_zeros(cotangent.data)
     back = communicate(transposed(call), anchors, data, envelope)

@@ -58,6 +58,15 @@ def mirrored(envelope: Any) -> Any:
     return jnp.stack([envelope[ENVELOPE_FIELDS.index(MIRRORED.get(field, field))] for field in ENVELOPE_FIELDS])
 
 
+def of_route(sent: Any, received: Any) -> Any:
+    """It goes on with the numbers of rows for each rank."""
+    return jnp.concatenate([np.zeros(len(ENVELOPE_FIELDS), np.int32), sent, received])
+
+
+def reversed_route(envelope: Any) -> Any:
+    return of_route(*reversed(jnp.split(envelope[len(ENVELOPE_FIELDS) :], 2)))
+
+
 def follow_match(call: Call, envelope: Any, status: Any) -> tuple[Call, Any]:
     """Addresses a receive to the sender and tag that an earlier one, which may have had wildcards, matched."""
     changes: dict[str, Any] = {"status": False}

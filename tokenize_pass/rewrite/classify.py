@@ -13,13 +13,13 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from tokenize_pass.ir.call import Phase
-from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import effect, jaxprs
 from tokenize_pass.jax_internals.constructs import CustomRule, HighLevel, construct_of
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.primitives import chain, contexts
-from tokenize_pass.primitives.communication import call_of
+from tokenize_pass.primitives.communication import call_of, calls_in
 from tokenize_pass.primitives.derivatives import linear_part
 from tokenize_pass.primitives.side_effect import side_effect_p
 from tokenize_pass.rewrite.rule_search import traced_rule
@@ -63,12 +63,19 @@ def uses_mpi4jax(effects: Iterable[Any]) -> bool:
     return any(type(effect).__module__.partition(".")[0] == "mpi4jax" for effect in effects)
 
 
-def hides_communication(eqn: Equation) -> bool:
-    """Whether it communicates without saying so by an effect. JAX would drop it, or fail to compile it."""
-    if EFFECT in eqn.effects:
+def hidden_program(eqn: Equation) -> Jaxpr | None:
+    """What it computes, if it communicates without saying so by an effect. JAX would drop it, or fail to compile it."""
+    expansion = None if EFFECT in eqn.effects else jaxprs.expansion_of(eqn)
+    hides = expansion is not None and (EFFECT in expansion.effects or uses_mpi4jax(expansion.effects))
+    return expansion if hides else None
+
+
+def _is_left_to_a_view(eqn: Equation, hidden: Jaxpr | None) -> bool:
+    """A view expands another library's primitive on global arrays late, and all ranks transform that alike."""
+    if EFFECT in eqn.effects or construct_of(eqn) is not None:
         return False
-    expansion = jaxprs.expansion_of(eqn)
-    return expansion is not None and (EFFECT in expansion.effects or uses_mpi4jax(expansion.effects))
+    bodies = jaxprs_in_params(eqn.params) if hidden is None else [hidden]
+    return any(call.kind in VIEW_ENDS for body in bodies for call in calls_in(body))
 
 
 def _equation_traffic(eqn: Equation, in_rule: bool) -> Traffic:
@@ -86,9 +93,14 @@ def _equation_traffic(eqn: Equation, in_rule: bool) -> Traffic:
         if call.needs_chain and call.phase is not Phase.WHOLE:
             found |= Traffic.UNSETTLED
         return found | Traffic.ANY | Traffic.MESSAGES
+    hidden = hidden_program(eqn)
+    if _is_left_to_a_view(eqn, hidden):
+        return Traffic.NONE
+    if hidden is not None:
+        return _UNKNOWN
     for inner in jaxprs_in_params(eqn.params):
         found |= jaxpr_traffic(inner, in_rule=in_rule)
-    if not found and (EFFECT in eqn.effects or hides_communication(eqn)):
+    if not found and EFFECT in eqn.effects:
         return _UNKNOWN
     if not found and uses_mpi4jax(eqn.effects):
         # For `compat/_takeover.py` to take over, which it can only do if the equation is on the chain.

@@ -13,7 +13,16 @@ from jax.extend.core import Literal
 
 from tokenize_pass.ir.call import Call, Phase
 from tokenize_pass.jax_internals import jaxprs
-from tokenize_pass.jax_internals.constructs import Branches, CustomRule, Inline, LinearSolve, Scan, While, construct_of
+from tokenize_pass.jax_internals.constructs import (
+    Branches,
+    CustomRule,
+    Deferred,
+    Inline,
+    LinearSolve,
+    Scan,
+    While,
+    construct_of,
+)
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.primitives import chain
 from tokenize_pass.primitives.communication import call_of, split_operands
@@ -71,7 +80,7 @@ class Dataflow:
         if eqn.primitive is chain.open_p:
             return [NOTHING]
         match construct_of(eqn):
-            case Inline(body) | CustomRule(body):
+            case Inline(body) | CustomRule(body) | Deferred(body=body):
                 return self.follow(body, inputs)
             case LinearSolve() as solve:
                 _, _, constants, _, vector = solve.split(inputs)

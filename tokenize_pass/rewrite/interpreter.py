@@ -18,7 +18,7 @@ from tokenize_pass.jax_internals.constructs import construct_of
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.primitives.chain import open_chain
 from tokenize_pass.primitives.communication import calls_in
-from tokenize_pass.rewrite.classify import Traffic, traffic_by_equation
+from tokenize_pass.rewrite.classify import Traffic, hidden_program, traffic_by_equation
 from tokenize_pass.rewrite.wait_order import completion_order
 
 
@@ -78,14 +78,22 @@ def detached_if_passive(apply: Rule) -> Rule:
     return detached
 
 
-def refuse(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
-    inner = (call for body in jaxprs_in_params(context.eqn.params) for call in calls_in(body))
-    site = next((call.site for call in inner), None) or source_lines.equation_site(context.eqn)
-    raise NotImplementedError(
-        f"auto_order cannot order the communication inside `{context.eqn.primitive.name}` at "
-        f"{site}. Move the communication out of it. It can be inside jit, scan, "
-        "fori_loop, while_loop, cond, switch, checkpoint, custom_jvp, custom_vjp, custom_linear_solve and custom_root."
+def cannot_order(eqn: Equation) -> Exception:
+    hidden = hidden_program(eqn)
+    bodies = jaxprs_in_params(eqn.params) if hidden is None else [hidden]
+    site = next((call.site for body in bodies for call in calls_in(body)), None) or source_lines.equation_site(eqn)
+    name = getattr(eqn.params.get("prim"), "name", eqn.primitive.name)  # Equinox wraps a primitive to batch it
+    remedy = (
+        "Use tp.global_view, with an operator that takes and gives global arrays."
+        if name == "linear_solve"
+        else "Move the communication out of it. It can be inside jit, scan, fori_loop, while_loop, cond, switch, "
+        "checkpoint, custom_jvp, custom_vjp, custom_vmap, custom_linear_solve and custom_root."
     )
+    return NotImplementedError(f"auto_order cannot order the communication inside `{name}` at {site}. {remedy}")
+
+
+def refuse(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
+    raise cannot_order(context.eqn)
 
 
 def _apply(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:

@@ -22,12 +22,13 @@ from tokenize_pass.ir.call import Call, Communicator, Site
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.ir.warning import ScheduleWarning
 from tokenize_pass.jax_internals import source_lines
-from tokenize_pass.jax_internals.constructs import LinearSolve, construct_of, is_custom_pullback
+from tokenize_pass.jax_internals.constructs import Deferred, LinearSolve, construct_of, is_custom_pullback
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.primitives.communication import call_of, calls_in
 from tokenize_pass.rewrite.dataflow import NOTHING, Dataflow, Facts, joined
 
+_TAKE_ONCE = (Kind.REPLICATE, Kind.BLOCK)  # a global array is one variable of all ranks
 _SUMS = {"add", "add_any", "sub"}
 # One array may hold values of both sorts, as a flattened pytree does. These take it apart, and put it together.
 _PARTS = {"slice", "split", "unstack", "dynamic_slice", "gather"}
@@ -61,7 +62,7 @@ _holds_data: dict[Site, bool] = {}  # see _Terms
 
 
 def _sort_of_result(call: Call) -> _Sort:
-    if call.replicated:
+    if call.replicated and call.kind is not Kind.BLOCK:
         return _Sort.COPY if call.kind is Kind.REPLICATE else _Sort.ONCE
     if not call.kind.spec.same_on_all_ranks:
         return _Sort.OWN
@@ -118,7 +119,7 @@ class _Sorts(Dataflow):
         mistakes = _mistakes(operand)
         if call.comm is not self._comm or not (operand or call.is_point_to_point):
             return mistakes
-        marks = call.kind is Kind.REPLICATE
+        marks = call.kind in _TAKE_ONCE
         need = _Origin(_Sort.ONCE if marks else _Sort.OWN, f"an argument that goes into {_name(call)}")
         for fact in operand:
             if isinstance(fact, _Input):
@@ -138,10 +139,11 @@ class _Sorts(Dataflow):
     def equation(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
         if any(inputs) and (site := source_lines.equation_site(eqn)) is not source_lines.NOWHERE:
             self._site = site
-        if is_custom_pullback(eqn):  # which may be a mark that is written by hand
+        # A bwd rule may be a mark that is written by hand, and a global view is reviewed when it is transposed.
+        if is_custom_pullback(eqn) or isinstance(construct_of(eqn), Deferred):
             return [_mistakes(joined(inputs))] * len(eqn.outvars)
         if EFFECT in eqn.effects and isinstance(solve := construct_of(eqn), LinearSolve):
-            if not any(call.kind is Kind.REPLICATE for call in calls_in(solve.matvec)):
+            if not any(call.kind in _TAKE_ONCE for call in calls_in(solve.matvec)):
                 return [_mistakes(joined(inputs))] * len(eqn.outvars)  # a symmetric one needs no such mark
             # The right-hand side and the solution are of the sort that the matvec both takes and gives.
             constants, _, _, _, vector = solve.split(inputs)

@@ -15,7 +15,7 @@ import jax
 from jax.interpreters import ad
 
 from tokenize_pass.ir.call import TOKEN, Block, Call, Communicator, Reduction
-from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.jax_internals.constructs import LinearSolve, While, construct_of
 from tokenize_pass.jax_internals.effect import EFFECT
@@ -34,6 +34,11 @@ _VECTORS = frozenset({_OWN, _WHOLE})
 _PRODUCTS = {"mul", "div", "dot_general"}
 _MAGNITUDES = {"abs", "square", "integer_pow", "pow"}
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "dot_general"}
+
+
+def _of_solution(flow: Dataflow, solver: Jaxpr, constants: int) -> Facts:
+    inputs = [frozenset({_OWN}) if _has_elements(aval) else NOTHING for aval in solver.in_avals[constants:]]
+    return joined(flow.follow(solver, [NOTHING] * constants + inputs)[: len(inputs)])
 
 
 class _LocalDots(Dataflow):
@@ -77,9 +82,7 @@ class _LocalDots(Dataflow):
         return [facts if has_tangent(var.aval) else facts - _VECTORS for var in eqn.outvars]
 
     def in_solver(self, solver: Jaxpr, constants: int) -> list[Equation]:
-        inputs = [frozenset({_OWN}) if _has_elements(aval) else NOTHING for aval in solver.in_avals[constants:]]
-        solution = self.follow(solver, [NOTHING] * constants + inputs)[: len(inputs)]
-        found = (joined(solution) | self._deciding) - self._communicated
+        found = (_of_solution(self, solver, constants) | self._deciding) - self._communicated
         return [fact for fact in found if isinstance(fact, Equation)]
 
 
@@ -96,9 +99,7 @@ class _Probes(Dataflow):
         return operand | {_PROBED} if call.site in self._sites else operand
 
     def are_all_in(self, solver: Jaxpr, constants: int) -> bool:
-        inputs = [frozenset({_OWN}) if _has_elements(aval) else NOTHING for aval in solver.in_avals[constants:]]
-        solution = self.follow(solver, [NOTHING] * constants + inputs)[: len(inputs)]
-        return _PROBED in joined(solution) and not self._is_heard
+        return _PROBED in _of_solution(self, solver, constants) and not self._is_heard
 
 
 class _Gathered(NamedTuple):
@@ -155,14 +156,16 @@ def _refusal(call: Call, dots: Sequence[Equation]) -> Exception:
         f"The solver round {call.name} at {call.site} {habit}{f', as at {sites[0]}' if sites else ''}. So all ranks "
         "must hold the same vectors, and nothing shows that the transposed solve keeps them the same. If they are "
         "whole on every rank, mark both ends of the matvec, as in "
-        "`lambda v: tp.allreduce(part @ tp.replicate(v), replicated=True)`. If they are shared out, give "
-        "lax.custom_linear_solve a solver with global dot products."
+        "`lambda v: tp.allreduce(part @ tp.replicate(v), replicated=True)`. If they are shared out, use "
+        "tp.global_view, which makes the dot products global."
     )
 
 
 def averaged(cotangents: Sequence[Any], operands: Sequence[Any], solve: LinearSolve) -> Sequence[Any]:
     """The right-hand side for the transposed solve."""
     calls = [call for call in calls_in(solve.matvec) if call.comm.size > 1 and linear_part(call) is not None]
+    if any(call.kind in VIEW_ENDS for call in calls):
+        return cotangents  # the vectors are global arrays, and so the dot products are global
     dots = _LocalDots(solve.vecmat).in_solver(solve.transpose_solve, solve.constants[3]) if calls else []
     if not dots and not (calls and _Probes(calls).are_all_in(solve.transpose_solve, solve.constants[3])):
         return cotangents

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from tokenize_pass.ir.call import ADDRESS_FIELDS, ENVELOPE_FIELDS, TRACED, Call, Site
+from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import effect
 from tokenize_pass.primitives import envelopes
-from tokenize_pass.primitives.communication import PRIMITIVES, communicate, split_operands
+from tokenize_pass.primitives.communication import PRIMITIVES, communicate, outside_global_view, split_operands
 from tokenize_pass.runtime.dispatch import Dispatcher
 
 
@@ -26,6 +27,10 @@ _run_primitive = Dispatcher(lambda call, *operands: communicate(call, (), *opera
 def _evaluate(*operands: Any, call: Call) -> Any:
     """A primitive is bound to plain arrays under `jax.grad` or `jax.vmap` without `jax.jit`."""
     _, data, envelope = split_operands(call, operands)
+    if call.kind in VIEW_ENDS:
+        raise outside_global_view(call)
+    if call.kind is Kind.ROUTE:
+        return run_compiled(_run_primitive, call, data, envelope)
     given = {} if envelope is None else dict(zip(ENVELOPE_FIELDS, envelope.tolist(), strict=True))
     addresses = {field: getattr(call, field) for field in ADDRESS_FIELDS if getattr(call, field) is not None}
     addresses = {field: given[field] if value is TRACED else value for field, value in addresses.items()}

@@ -119,6 +119,6 @@ def uneven_loops(
             message = (
                 f"the loop at {site} communicates, and ends on a value that differs between the ranks, so one may "
                 "leave it while another waits.\n  Make that value the same with an allreduce. A solver on vectors "
-                "that are shared out needs global dot products."
+                "that are shared out needs global dot products, which tp.global_view gives it."
             )
             yield Finding("warning", "loop end", message, places)

@@ -20,11 +20,12 @@ from tokenize_pass.analysis.schedule import folding
 from tokenize_pass.analysis.schedule.folding import Handle, Known, Value
 from tokenize_pass.analysis.schedule.steps import Branch, Loop, Node, Schedule, Step, walk
 from tokenize_pass.ir.call import ADDRESS_FIELDS, ENVELOPE_FIELDS, TRACED, Call, Phase, Site
-from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import custom_rules, jaxprs, source_lines
 from tokenize_pass.jax_internals.constructs import (
     Branches,
     CustomRule,
+    Deferred,
     HighLevel,
     Inline,
     Jit,
@@ -39,9 +40,10 @@ from tokenize_pass.optimise.grouping import group_p
 from tokenize_pass.optimise.overlap import fence_p
 from tokenize_pass.optimise.pipeline import Passes, optimise
 from tokenize_pass.primitives.chain import keep_p
-from tokenize_pass.primitives.communication import Results, call_of, calls_in, split_operands
+from tokenize_pass.primitives.communication import Results, call_of, calls_in, outside_global_view, split_operands
 from tokenize_pass.primitives.side_effect import side_effect_p
-from tokenize_pass.rewrite.classify import hides_communication, uses_mpi4jax
+from tokenize_pass.rewrite.classify import hidden_program, uses_mpi4jax
+from tokenize_pass.rewrite.interpreter import cannot_order
 
 _MOST_ROUNDS_FOLLOWED = 512  # in one program
 _DATA = (jax.Array, np.ndarray, np.inexact, jax.ShapeDtypeStruct, float, complex)
@@ -85,11 +87,9 @@ def read(traced: Trace, *, optimised: bool) -> Schedule:
     """Even without the optimising passes, the messages of one `sendrecv` are posted together."""
     if uses_mpi4jax(traced.jaxpr.effects):
         raise NotImplementedError("Calls of mpi4jax can be read only where auto_order takes them over. Decorate `f`.")
-    for eqn in filter(hides_communication, jaxprs.equations_in(traced.jaxpr)):
-        site = next((call.site for call in calls_in(jaxprs.expansion_of(eqn))), source_lines.equation_site(eqn))
-        raise NotImplementedError(
-            f"cannot read the communication that `{eqn.primitive.name}` hides at {site}. Move it out."
-        )
+    for eqn in jaxprs.equations_in(traced.jaxpr):
+        if hidden_program(eqn) is not None:
+            raise cannot_order(eqn)
     passes = None if optimised else ()
     jaxpr = optimise(traced.jaxpr, passes) if traced.compiled else traced.jaxpr
     inputs = [None] * len(jaxprs.unclosed(jaxpr).invars)
@@ -100,7 +100,7 @@ def read(traced: Trace, *, optimised: bool) -> Schedule:
 
 
 def _is_open(node: Node) -> bool:
-    return node.call.has_envelope if isinstance(node, Step) else isinstance(node, Branch) or node.rounds is None
+    return node.call.has_traced_address if isinstance(node, Step) else isinstance(node, Branch) or node.rounds is None
 
 
 def _loop(rounds: int | None, body: Sequence[Node], site: Site) -> list[Node]:
@@ -115,7 +115,7 @@ def _rolled_up(rounds: Sequence[list[Node]], site: Site) -> list[Node]:
 
 def _addressed(call: Call, envelope: Value) -> Call:
     values = folding.integers(envelope)
-    if values is None:
+    if values is None or call.kind is Kind.ROUTE:
         return call
     given = dict(zip(ENVELOPE_FIELDS, values, strict=True))
     return call.replace(**{field: given[field] for field in ADDRESS_FIELDS if getattr(call, field) is TRACED})
@@ -169,7 +169,7 @@ class _Reader:
         match construct_of(eqn):
             case Jit(body):
                 return self.body(optimise(body, self._passes), inputs)
-            case Inline(body) | CustomRule(body):
+            case Inline(body) | CustomRule(body) | Deferred(body=body):
                 return self.body(body, inputs)
             case HighLevel() if function := custom_rules.as_classic_function(eqn):
                 return self.body(jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars)), inputs)
@@ -190,6 +190,10 @@ class _Reader:
         _, data, envelope = split_operands(call, inputs)
         if call.kind is Kind.REPLICATE:
             return [], [None, data]
+        if call.kind is Kind.ASSERTION:
+            return [], [None]
+        if call.kind in VIEW_ENDS:
+            raise outside_global_view(call)
         call, handle = _addressed(call, envelope), None
         request = data.request if isinstance(data, Handle) else None
         if call.phase is Phase.START:

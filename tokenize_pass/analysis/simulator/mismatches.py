@@ -81,7 +81,7 @@ def _common_block(call: Call) -> Block | None:
     """In the `v` forms the number of rows may differ."""
     return (
         call.operand
-        if call.counts is None or call.operand is None
+        if not call.kind.spec.uneven or call.operand is None
         else call.operand._replace(shape=call.operand.shape[1:])
     )
 

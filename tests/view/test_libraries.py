@@ -1,0 +1,99 @@
+"""Other people's solvers and optimisers, unchanged, against the same code in one process."""
+
+import diffrax as dx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import optax
+import optimistix as optx
+import pytest
+from harness.support import assert_close
+from jax import lax
+from jax.scipy.sparse import linalg
+
+import tokenize_pass as tp
+from view.common import ROWS, chain_laplacian, noise, own
+
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(2, timeout=300)]
+KRYLOV = lx.GMRES(1e-10, 1e-10, restart=9)
+
+
+def descend(optimiser, apply, b):
+    def cost(p):
+        return jnp.sum((apply(p["split"]) * p["shared"] - b) ** 2) + jnp.mean(p["split"] ** 4)
+
+    def step(_, carry):
+        p, state = carry
+        value, gradient = jax.value_and_grad(cost)(p)
+        change, state = optimiser.update(gradient, state, p, value=value, grad=gradient, value_fn=cost)
+        return optax.apply_updates(p, change), state
+
+    start = {"split": b, "shared": jnp.array(0.5)}
+    return lax.fori_loop(0, 4, step, (start, optimiser.init(start)))[0]["split"]
+
+
+def newton(apply, b):
+    solver, adjoint = optx.Newton(1e-9, 1e-9, linear_solver=KRYLOV), optx.ImplicitAdjoint(KRYLOV)
+    return optx.root_find(lambda v, _: apply(v) + v**3 - b, solver, b, adjoint=adjoint).value
+
+
+def integrate(solver, apply, b):
+    term, steps = dx.ODETerm(lambda t, y, _: -apply(y) - y**3), dx.PIDController(1e-4, 1e-4)
+    return dx.diffeqsolve(term, solver, 0.0, 1.0, None, b, stepsize_controller=steps).ys[0]
+
+
+# Each with the derivative that is taken of it
+SOLVERS = {
+    "cg": (lambda apply, b: linalg.cg(apply, b, tol=1e-12)[0], "inside"),
+    "gmres": (lambda apply, b: linalg.gmres(apply, b, tol=1e-12, restart=4)[0], "outside"),
+    "bicgstab": (lambda apply, b: linalg.bicgstab(apply, b, tol=1e-12)[0], None),
+    "lbfgs": (lambda apply, b: descend(optax.lbfgs(), apply, b), None),
+    "lamb": (lambda apply, b: descend(optax.chain(optax.clip_by_global_norm(1), optax.lamb(0.1)), apply, b), None),
+    "newton": (newton, "outside"),
+    "adaptive": (lambda apply, b: integrate(dx.Bosh3(), apply, b), None),
+    "implicit": (
+        lambda apply, b: integrate(dx.ImplicitEuler(optx.Newton(1e-6, 1e-6, linear_solver=KRYLOV)), apply, b),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+@jax.enable_x64(True)
+def test_as_in_one_process(name):
+    (solve, derivative), (laplacian, whole_laplacian), b = SOLVERS[name], chain_laplacian(), noise(9)
+
+    def whole(b, shift, laplacian=whole_laplacian):
+        return jnp.sum(jnp.sin(solve(lambda v: shift * v + laplacian(v), b)))
+
+    def distributed(block, shift):
+        return whole(ROWS.join(block), shift, laplacian)
+
+    if derivative is None:
+        assert_close(tp.global_view(distributed)(own(b), 1.5), jax.jit(whole)(b, 1.5), 1e-7)
+        return
+    value, (by_b, by_shift) = jax.jit(jax.value_and_grad(whole, (0, 1)))(b, 1.5)
+    inside = tp.global_view(jax.value_and_grad(distributed, (0, 1)))
+    outside = jax.value_and_grad(tp.global_view(distributed), (0, 1))
+    assert_close((inside if derivative == "inside" else outside)(own(b), 1.5), (value, (own(by_b), by_shift)), 1e-7)
+
+
+def test_a_dense_default_solver_names_the_way_round():
+    laplacian, _ = chain_laplacian()
+
+    @tp.global_view
+    def solve(block):
+        b = ROWS.join(block)
+        return ROWS.block(lx.linear_solve(lx.FunctionLinearOperator(laplacian, b), b).value)
+
+    with pytest.raises(NotImplementedError, match=r"test_libraries.py:\d+.*GMRES"):
+        solve(own(noise(9)))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["plain", "vmap"])
+def test_lineax_under_auto_order_names_the_global_view(transform):
+    def solve(b):
+        return lx.linear_solve(lx.FunctionLinearOperator(lambda v: v + tp.allreduce(v), b), b, KRYLOV).value
+
+    with pytest.raises(NotImplementedError, match=r"test_libraries.py:\d+. Use tp.global_view"):
+        tp.auto_order(transform(solve))(noise(2, 2))

@@ -1,0 +1,81 @@
+"""What a global view cannot do ends in an error with the user's line."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+from harness.support import RANK
+from jax import lax
+
+import tokenize_pass as tp
+from view.common import ROWS, noise, own
+
+pytestmark = pytest.mark.ranks(2)
+X = noise(9)
+OTHER = tp.Partition(ROWS.counts[::-1])
+
+MISUSES = {
+    "sort": (lambda x: jnp.median(x), "whole array"),
+    "index": (lambda x: x[3], "split axis"),
+    "traced index": (lambda x: x[x.argmax()], "split axis"),
+    "shift": (lambda x: jnp.diff(x).sum(), "split axis"),
+    "prefix sum": (lambda x: x.cumsum().sum(), "whole array"),
+    "dense matrix": (lambda x: jnp.linalg.solve(jnp.outer(x, x), x).sum(), "CG, GMRES"),
+    "factorisation": (lambda x: jnp.linalg.qr(jnp.stack([x, x], 1))[1], "whole matrix"),
+    "op": (lambda x: tp.allreduce(x).sum(), "op on blocks"),
+    "print": (lambda x: jax.debug.print("{}", x), "no rank holds"),
+    "two partitions": (lambda x: OTHER.block(x), "split in different ways"),
+    "own value": (lambda x: (x * ROWS.block(x).sum()).sum(), "differs between the ranks meets a global array"),
+    "own predicate": (lambda x: lax.cond(ROWS.block(x)[0] > 1, jnp.sum, jnp.max, x), "decides a loop or branch"),
+}
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_misuse(name):
+    function, cause = MISUSES[name]
+    with pytest.raises(NotImplementedError, match=cause) as caught:
+        tp.global_view(lambda block: function(ROWS.join(block)))(own(X))
+    assert f"{__file__}:{function.__code__.co_firstlineno}" in str(caught.value)
+
+
+def test_returning_a_global_array():
+    with pytest.raises(NotImplementedError, match=r"test_refusals.py:\d+ returns a global array"):
+        tp.global_view(lambda block: ROWS.join(block))(own(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, tp.auto_order], ids=["eager", "jit", "auto_order"])
+def test_join_outside_a_view(wrap):
+    with pytest.raises(NotImplementedError, match=r"test_refusals.py:\d+ is outside tp.global_view"):
+        wrap(lambda block: ROWS.join(block).sum())(own(X))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: tp.global_view(lambda block, c: (c * ROWS.join(block)).sum())(own(X), 1.0 + RANK),
+        lambda: tp.global_view(lambda block: ((2.0 + RANK) * ROWS.join(block)).sum())(own(X)),
+        lambda: tp.global_view(lambda block: ((X[:2, None] + RANK) * ROWS.join(block)).sum())(own(X)),
+        lambda: jax.grad(lambda b: (1.0 + RANK) * tp.global_view(lambda b: ROWS.join(b).std())(b))(own(X)),
+    ],
+    ids=["argument", "number", "constant", "cotangent"],
+)
+def test_a_value_that_only_the_run_shows_to_differ(program):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="not the same on all ranks"):
+        jax.block_until_ready(program())
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        tp.flush()
+
+
+@pytest.mark.filterwarnings("ignore:The gradient is likely wrong")
+@pytest.mark.parametrize("order", [lambda f: tp.global_view(jax.grad(f)), lambda f: jax.grad(tp.global_view(f))])
+def test_a_shared_value_among_blocks_needs_a_mark(order):
+    def reduced(block):
+        return ROWS.join(block * ROWS.join(block).sum()).std()
+
+    def argument(c):
+        return (c * ROWS.join(c * own(X))).sum()
+
+    for function, x in ((reduced, own(X)), (argument, 2.0)):
+        with pytest.raises(NotImplementedError, match=r"test_refusals.py:\d+.*tp.replicate"):
+            order(function)(x)

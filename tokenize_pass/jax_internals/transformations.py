@@ -1,0 +1,81 @@
+"""JAX's transformations of a whole jaxpr, for the rules of a primitive that holds one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax._src import core
+from jax._src.interpreters import ad, batching
+from jax._src.interpreters import partial_eval as pe
+
+from tokenize_pass.jax_internals.jaxprs import Jaxpr
+
+
+class Halves(NamedTuple):
+    known: Jaxpr  # from the known inputs to the known outputs and then the residuals
+    unknown: Jaxpr  # from the residuals and then the unknown inputs to the unknown outputs
+    unknown_outputs: list[bool]
+
+
+def with_tangents(jaxpr: Jaxpr, nonzero: Sequence[bool]) -> tuple[Jaxpr, Sequence[bool]]:
+    """The tangents follow the inputs and the outputs. Also says which outputs have one."""
+    return ad.jvp_jaxpr(jaxpr, nonzero, False)
+
+
+def batched(jaxpr: Jaxpr, axis: Any, mapped: Sequence[bool]) -> tuple[Jaxpr, Sequence[bool]]:
+    """The batch is on axis 0. Also says which outputs have one."""
+    return batching.batch_jaxpr(jaxpr, axis, mapped, False)
+
+
+def halves(jaxpr: Jaxpr, unknown: Sequence[bool]) -> Halves:
+    first, second, outputs, _ = pe.partial_eval_jaxpr_nounits(jaxpr, unknown, False)
+    return Halves(first, second, outputs)
+
+
+def pull_back(jaxpr: Jaxpr, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The cotangents of those inputs of a linear jaxpr that are undefined, None for zero."""
+    results = ad.backward_pass(jaxpr.jaxpr, False, jaxpr.consts, inputs, cotangents)
+    return [
+        y if ad.is_undefined_primal(x) and not isinstance(y, ad.Zero) else None
+        for x, y in zip(inputs, results, strict=True)
+    ]
+
+
+def split_with(primitive: core.Primitive, split: Callable[..., tuple[Any, Any, list[bool]]]) -> None:
+    """Lets JAX part an equation into what it can run now and what must wait for the tangents.
+
+    `split(unknown_inputs, **params)` gives the parameters of both parts, which are laid out as `Halves` are, and says
+    which outputs are unknown.
+    """
+
+    def while_tracing(trace: Any, *tracers: Any, **params: Any) -> list[Any]:
+        unknown = [not tracer.pval.is_known() for tracer in tracers]
+        if not any(unknown):
+            return trace.default_process_primitive(primitive, tracers, params)
+        first, second, late = split(unknown, **params)
+        now, later = _parted(tracers, unknown)
+        results = primitive.bind(*(tracer.pval.get_known() for tracer in now), **first)
+        count = late.count(False)
+        parts = iter(results), iter(trace.default_process_primitive(primitive, [*results[count:], *later], second))
+        return [next(parts[is_late]) for is_late in late]
+
+    def under_checkpoint(saveable: Any, unknown: Sequence[bool], instantiated: Any, eqn: Any) -> Any:
+        if not any(unknown):
+            return eqn, None, [False] * len(eqn.outvars), [False] * len(eqn.outvars), []
+        first, second, late = split(unknown, **eqn.params)
+        (now, later), (early_outputs, late_outputs) = _parted(eqn.invars, unknown), _parted(eqn.outvars, late)
+        types, _ = primitive.abstract_eval(*(atom.aval for atom in now), **first)
+        saved = [core.Var(aval) for aval in types[len(early_outputs) :]]
+        known = eqn.replace(invars=now, outvars=[*early_outputs, *saved], params=first)
+        return known, eqn.replace(invars=[*saved, *later], outvars=late_outputs, params=second), late, late, saved
+
+    pe.custom_partial_eval_rules[primitive] = while_tracing
+    pe.partial_eval_jaxpr_custom_rules[primitive] = under_checkpoint
+
+
+def _parted(values: Sequence[Any], second: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+    parts: tuple[list[Any], list[Any]] = [], []
+    for value, is_second in zip(values, second, strict=True):
+        parts[is_second].append(value)
+    return parts

@@ -1,0 +1,120 @@
+"""Fetches any rows of a partitioned array from their owners, as an unstructured mesh needs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from mpi4py import MPI
+
+from tokenize_pass.backend.communicators import mpi_comm
+from tokenize_pass.decorator import auto_order
+from tokenize_pass.ir.call import Communicator, Site
+from tokenize_pass.jax_internals import source_lines
+from tokenize_pass.ops.blocking import Comm, alltoall, alltoallv, send, sendrecv
+from tokenize_pass.ops.resolve import resolve
+from tokenize_pass.primitives import packing
+
+_TAG = 16003  # next to those of halo_exchange
+
+
+class _Traffic(NamedTuple):
+    """Numbers of rows by rank, for this rank's neighbours and itself."""
+
+    sent: tuple[tuple[int, int], ...]
+    received: tuple[tuple[int, int], ...]
+
+
+class Ghosts:
+    """The plan that `Partition.ghosts` makes. All its ranks call each method."""
+
+    def __init__(self, comm: Communicator, count: int, traffic: _Traffic, offered: Any, places: Any) -> None:
+        self._comm, self._count, self._traffic = comm, count, traffic
+        # This rank's rows as they are sent, and the place of each index among the rows that arrive.
+        self._offered, self._places = jnp.asarray(offered), jnp.asarray(places)
+
+    def gather(self, block: Any) -> Any:
+        """The rows that the indices name, of a pytree of blocks. Its transpose is `scatter_add`."""
+        _check_rows(block, (self._count,), "block")
+        site = source_lines.calling_site()
+        return _gather(block, self._offered, self._places, self._comm, self._traffic, site)
+
+    def scatter_add(self, values: Any) -> Any:
+        """This rank's block of the sums of all ranks' `values`, each added to the row that its index names."""
+        _check_rows(values, self._places.shape, "values")
+        site = source_lines.calling_site()
+        return _scatter_add(values, self._offered, self._places, self._comm, self._traffic, site, self._count)
+
+
+def find_ghosts(indices: Any, counts: Sequence[int], comm: Comm) -> Ghosts:
+    indices, known = np.asarray(indices), resolve(comm)
+    if indices.size and indices.dtype.kind not in "iu":
+        raise TypeError(f"`indices` must be integers, not {indices.dtype}")
+    rows, places = np.unique(indices.astype(np.int64), return_inverse=True)
+    starts = np.cumsum([0, *counts])
+    if rows.size and not 0 <= rows[0] <= rows[-1] < starts[-1]:
+        raise IndexError(f"`indices` go from {rows[0]} to {rows[-1]}, but the partition has {starts[-1]} rows")
+    wanted = np.diff(np.searchsorted(rows, starts)).astype(np.int32)
+    asked = np.asarray(alltoall(wanted, comm=comm))
+    within_blocks = (rows - np.repeat(starts[:-1], wanted)).astype(np.int32)
+    offered = alltoallv(within_blocks, wanted.tolist(), asked.tolist(), comm=comm)
+    traffic = (tuple((rank, n) for rank, n in enumerate(side.tolist()) if n) for side in (asked, wanted))
+    return Ghosts(known, counts[known.rank], _Traffic(*traffic), offered, places.reshape(indices.shape))
+
+
+def _check_rows(x: Any, rows: tuple[int, ...], name: str) -> None:
+    for shape, _ in packing.layout_of(x, name).leaves:
+        if shape[: len(rows)] != rows:
+            raise ValueError(f"`{name}` has the shape {shape}, but on this rank it must begin with {rows}")
+
+
+def _exchanged(x: Any, comm: Communicator, traffic: _Traffic) -> Any:
+    """The rows of `x` go to the ranks in order, and those that arrive are joined in the same way."""
+    stops = itertools.accumulate(count for _, count in traffic.sent)
+    outgoing = {
+        rank: jax.tree.map(lambda leaf, start=stop - count, stop=stop: leaf[start:stop], x)
+        for (rank, count), stop in zip(traffic.sent, stops, strict=True)
+    }
+    expected = {
+        rank: jax.tree.map(lambda leaf, count=count: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), x)
+        for rank, count in traffic.received
+    }
+    own, size, on = comm.rank, comm.size, mpi_comm(comm)
+    arrived, nothing = {own: outgoing.get(own)}, jax.tree.map(lambda leaf: leaf[:0], x)
+    # All ranks shift by the same distance at once, so this cannot deadlock even if the messages are not grouped.
+    for distance in sorted({(rank - own) % size for rank in outgoing} | {(own - rank) % size for rank in expected}):
+        dest, source = (own + distance) % size, (own - distance) % size
+        if distance and source in expected:
+            # Never a plain recv, which the grouping pass takes for a signal that later sends must wait for.
+            message, dest = (outgoing[dest], dest) if dest in outgoing else (nothing, MPI.PROC_NULL)
+            arrived[source] = sendrecv(message, expected[source], source, dest, sendtag=_TAG, recvtag=_TAG, comm=on)
+        elif distance:
+            send(outgoing[dest], dest, tag=_TAG, comm=on)
+    parts = [arrived[rank] for rank in expected] or [nothing]
+    return jax.tree.map(lambda *leaves: lax.concatenate(leaves, 0), *parts)
+
+
+# The site is an argument so that a cached trace never names another caller's line.
+@auto_order(static_argnums=(3, 4, 5))
+def _gather(block: Any, offered: Any, places: Any, comm: Communicator, traffic: _Traffic, site: Site) -> Any:
+    return jax.tree.map(
+        lambda leaf: leaf[places], _exchanged(jax.tree.map(lambda leaf: leaf[offered], block), comm, traffic)
+    )
+
+
+@auto_order(static_argnums=(3, 4, 5, 6))
+def _scatter_add(
+    x: Any, offered: Any, places: Any, comm: Communicator, traffic: _Traffic, site: Site, count: int
+) -> Any:
+    def summed(values: Any, indices: Any, rows: int) -> Any:
+        return jax.tree.map(
+            lambda leaf: jnp.zeros((rows, *leaf.shape[indices.ndim :]), leaf.dtype).at[indices].add(leaf), values
+        )
+
+    sums = summed(x, places, sum(rows for _, rows in traffic.received))
+    return summed(_exchanged(sums, comm, _Traffic(traffic.received, traffic.sent)), offered, count)

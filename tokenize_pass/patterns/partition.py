@@ -1,0 +1,72 @@
+"""Says which rows of an array each rank holds."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tokenize_pass.ir.call import Block
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.jax_internals import effect
+from tokenize_pass.ops import bind, validation
+from tokenize_pass.ops.blocking import Comm, allgather
+from tokenize_pass.ops.resolve import resolve
+from tokenize_pass.patterns.ghosts import Ghosts, find_ghosts
+from tokenize_pass.primitives import packing
+from tokenize_pass.primitives.communication import communicate, outside_global_view
+
+
+class Partition:
+    """The ranks' blocks along axis 0, in the order of the ranks. They may be uneven or empty.
+
+    All ranks of `comm` make it, outside any trace, each with the `count` of its own rows. Given every rank's count, it
+    sends nothing and can be made anywhere.
+    """
+
+    def __init__(self, count: int | Sequence[int], *, comm: Comm = None) -> None:
+        self._comm = comm
+        if np.ndim(count) == 0:
+            _require_outermost("tp.Partition", " There, give it every rank's count.")
+            own = np.array([operator.index(count)], np.int64)  # type: ignore[arg-type]
+            count = np.array(allgather(own.view(np.int32), comm=comm)).view(np.int64).ravel().tolist()
+        self.counts: tuple[int, ...] = validation.checked_counts(count, "count", resolve(comm))  # type: ignore[arg-type]
+        self.size = sum(self.counts)
+        start = sum(self.counts[: (rank := resolve(comm).rank)])
+        self.slice = slice(start, start + self.counts[rank])
+
+    def __repr__(self) -> str:
+        return f"Partition({list(self.counts)})"
+
+    def join(self, x: Any) -> Any:
+        """A pytree of this rank's blocks as global arrays, inside `global_view`. Its transpose is `block`."""
+        return self._cross(Kind.JOIN, x)
+
+    def block(self, x: Any) -> Any:
+        """This rank's blocks of a pytree of global arrays, inside `global_view`. Its transpose is `join`."""
+        return self._cross(Kind.BLOCK, x)
+
+    def ghosts(self, indices: Any) -> Ghosts:
+        """A plan to fetch the rows with these global numbers. All ranks call this, outside any trace."""
+        _require_outermost("ghosts")
+        return find_ghosts(indices, self.counts, self._comm)
+
+    def _cross(self, kind: Kind, x: Any) -> Any:
+        call, _ = bind.describe(kind, resolve(self._comm), {}, counts=self.counts, replicated=True)
+        if effect.is_outermost():
+            raise outside_global_view(call)
+        (inner, outer), layout = call.leading_rows, packing.layout_of(x, "x")
+        validation.check_operand(call, layout, inner)
+        results = []
+        for leaf, (shape, dtype) in zip(jax.tree.leaves(x), layout.leaves, strict=True):
+            one = call.replace(operand=Block(shape, dtype), result=Block((*outer, *shape[1:]), dtype))
+            results.append(communicate(one, (), leaf).data)
+        return jax.tree.unflatten(layout.tree, results)
+
+
+def _require_outermost(name: str, remedy: str = "") -> None:
+    if not effect.is_outermost():
+        raise RuntimeError(f"{name} communicates at once, so call it outside global_view, auto_order and other traces.{remedy}")

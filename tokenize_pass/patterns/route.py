@@ -1,0 +1,111 @@
+"""Sends each row to a rank that is known only when the program runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from mpi4py import MPI
+
+from tokenize_pass.decorator import auto_order
+from tokenize_pass.ir.call import Communicator, Site
+from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.jax_internals import source_lines
+from tokenize_pass.ops import bind
+from tokenize_pass.ops.blocking import Comm
+from tokenize_pass.ops.resolve import resolve
+from tokenize_pass.primitives import envelopes, packing
+from tokenize_pass.primitives.assertions import refuse_if
+from tokenize_pass.primitives.communication import communicate
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Route:
+    """The plan that `route` makes. It is a pytree. All its ranks call each method."""
+
+    count: jax.Array  # of the rows that arrive
+    _order: jax.Array  # this rank's rows, as they are sent
+    _envelope: jax.Array
+    _capacity: int = dataclasses.field(metadata={"static": True})
+    _comm: Communicator = dataclasses.field(metadata={"static": True})
+
+    def send(self, x: Any) -> Any:
+        """Of a pytree with a row for each destination: the rows that arrive, by source and in their order, then zeros."""
+        _check_rows(x, len(self._order), "x")
+        return _send(self, x, source_lines.calling_site())
+
+    def send_back(self, y: Any) -> Any:
+        """Returns each row to the place that it came from. Rows that went nowhere are zeros. It is the transpose."""
+        _check_rows(y, self._capacity, "y")
+        return _send_back(self, y, source_lines.calling_site())
+
+
+def route(dest: Any, capacity: int, *, comm: Comm = None) -> Route:
+    """A plan to send row i to rank `dest[i]`, or nowhere if that is `MPI.PROC_NULL`. All ranks call this.
+
+    This rank has room for `capacity` rows. If more are bound for any rank, the program fails on all, and sends none.
+    """
+    aval = jax.typeof(dest := dest if isinstance(dest, jax.Array | np.ndarray) else np.asarray(dest))
+    if aval.ndim != 1 or not jnp.issubdtype(aval.dtype, np.integer):
+        raise TypeError(f"`dest` must be a vector of integers, not {aval.str_short()}")
+    if operator.index(capacity) < 0:
+        raise ValueError(f"`capacity` must be 0 or more, not {capacity}")
+    return _plan(dest, operator.index(capacity), resolve(comm), source_lines.calling_site())
+
+
+def _check_rows(x: Any, rows: int, name: str) -> None:
+    for shape, _ in packing.layout_of(x, name).leaves:
+        if shape[:1] != (rows,):
+            raise ValueError(f"`{name}` has the shape {shape}, but on this route it must have {rows} rows")
+
+
+# As in halo_exchange, `spmd` keeps these from opening a chain, and the site keeps a cached trace to its own line.
+@auto_order(static_argnums=(1, 2, 3), spmd=True)
+def _plan(dest: Any, capacity: int, comm: Communicator, site: Site) -> Route:
+    def collective(kind: Kind, x: Any) -> Any:
+        return bind.collective(*bind.describe(kind, comm, {}), x)
+
+    dest = dest.astype(int)
+    goes = (dest >= 0) & (dest < comm.size)
+    bins = jnp.where(goes, dest, comm.size)
+    sent = jnp.zeros(comm.size + 1, np.int32).at[bins].add(1)[:-1]
+    received = collective(Kind.ALLTOALL, sent)
+    count, invalid = received.sum(dtype=np.int32), jnp.sum(~goes & (dest != MPI.PROC_NULL))
+    counts, capacities, invalids = collective(Kind.ALLGATHER, jnp.array([count, capacity, invalid], np.int32)).T
+    worst = jnp.argmax(invalids)
+    complaint = "on rank {}, {} of the destinations of this route are neither ranks nor MPI.PROC_NULL"
+    refuse_if(invalids[worst] > 0, complaint, worst, invalids[worst], comm=comm, site=site)
+    worst = jnp.argmax(counts - capacities)
+    complaint = "this route has {} rows for rank {}, whose capacity is {}; nothing has been sent"
+    refuse_if(
+        counts[worst] > capacities[worst], complaint, counts[worst], worst, capacities[worst], comm=comm, site=site
+    )
+    return Route(count, jnp.argsort(bins, stable=True), envelopes.of_route(sent, received), capacity, comm)
+
+
+def _moved(x: Any, envelope: Any, rows: int, comm: Communicator) -> Any:
+    call, _ = bind.describe(Kind.ROUTE, comm, {})
+    full = packing.layout_of(x, "x")
+    layout, inner = full.without_rows(1), full.leaves[0].shape[:1] if full.leaves else ()
+    messages = packing.pack(x, layout, inner), packing.message_blocks(layout, (rows,)), packing.message_leaves(layout)
+    results = []
+    for message, result, leaves in zip(*messages, strict=True):
+        one = call.replace(operand=bind.block_of(message), result=result, operand_leaves=leaves, result_leaves=leaves)
+        results.append(communicate(one, (), message, envelope).data)
+    return packing.unpack(results, layout, (rows,))
+
+
+@auto_order(static_argnums=2, spmd=True)
+def _send(plan: Route, x: Any, site: Site) -> Any:
+    return _moved(jax.tree.map(lambda leaf: leaf[plan._order], x), plan._envelope, plan._capacity, plan._comm)
+
+
+@auto_order(static_argnums=2, spmd=True)
+def _send_back(plan: Route, y: Any, site: Site) -> Any:
+    returned = _moved(y, envelopes.reversed_route(plan._envelope), len(plan._order), plan._comm)
+    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf).at[plan._order].set(leaf, unique_indices=True), returned)
