@@ -5,6 +5,7 @@
 #include "cuda/cuda_staging.h"
 #include "monitor/watchdog.h"
 #include "mpi/execute.h"
+#include "mpi/outbox.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace tokenize_pass {
@@ -23,6 +24,7 @@ Op MakeOp(const Call& call) {
   op.kind = call.kind;
   op.phase = call.phase;
   op.derivative = call.derivative;
+  op.buffered = call.buffered;
   op.operand_text = static_cast<std::int32_t>(call.operand_text);
   op.result_text = static_cast<std::int32_t>(call.result_text);
   op.bytes = std::max(call.operand_bytes, call.result_bytes);
@@ -62,6 +64,12 @@ ffi::Error RefuseSecondExecution(const Call& call) {
                    "undefined; communicate from one thread and one device"));
 }
 
+void LeaveHandler() {
+  watchdog::Leave();
+  must_not_wait_for_calls = false;
+  busy.store(false, std::memory_order_release);
+}
+
 // All state below the handlers belongs to the one execution that gets past `busy`.
 template <typename Run>
 ffi::Error Handle(Words words, ffi::RemainingArgs operands, ffi::RemainingRets results, Run run) {
@@ -77,9 +85,7 @@ ffi::Error Handle(Words words, ffi::RemainingArgs operands, ffi::RemainingRets r
   } catch (const std::exception& error) {
     outcome = Fail(error.what());
   }
-  watchdog::Leave();
-  must_not_wait_for_calls = false;
-  busy.store(false, std::memory_order_release);
+  LeaveHandler();
   return outcome;
 }
 
@@ -107,6 +113,16 @@ XLA_FFI_DEFINE_HANDLER(kOnCuda, OnCuda, Binding().Ctx<ffi::PlatformStream<cuda::
 void* CpuHandler() { return reinterpret_cast<void*>(kOnCpu); }
 
 void* CudaHandler() { return reinterpret_cast<void*>(kOnCuda); }
+
+void DrainOutbox() {
+  if (outbox::IsEmpty()) return;
+  for (mpi::Backoff backoff; busy.exchange(true, std::memory_order_acquire);) backoff.Pause();
+  struct Leave {
+    ~Leave() { LeaveHandler(); }
+  } leave;
+  must_not_wait_for_calls = true;
+  outbox::Drain();
+}
 
 void* FenceHandler() { return reinterpret_cast<void*>(kFence); }
 

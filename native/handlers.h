@@ -11,6 +11,9 @@ void* CudaHandler();
 // Does nothing, on any platform. Arrays that pass through it are tied to its place in the token chain.
 void* FenceHandler();
 
+// Waits for the buffered messages, in the place of a handler.
+void DrainOutbox();
+
 // Set when a handler returns an error, which poisons the token that Python carries.
 inline std::atomic<bool> failed{false};
 

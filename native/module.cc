@@ -15,6 +15,7 @@
 #include "monitor/interrupts.h"
 #include "monitor/vain_waits.h"
 #include "monitor/watchdog.h"
+#include "mpi/outbox.h"
 #include "mpi/reducers.h"
 
 namespace tokenize_pass {
@@ -82,6 +83,7 @@ std::vector<std::int64_t> EncodeCall(const py::kwargs& values) {
   call.status = word("status");
   call.reverse = word("reverse");
   call.derivative = word("derivative");
+  call.buffered = word("buffered");
   call.count_words = counts.size();
 
   std::vector<std::int64_t> words(sizeof call / sizeof(std::int64_t));
@@ -116,6 +118,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("must_not_wait_for_calls", [] { return must_not_wait_for_calls; });
   module.def("text_id", AddText);
   module.def("reducer_id", ReducerId);
+  module.def("add_reducer", [](std::uintptr_t type, std::uintptr_t op, std::uintptr_t op_address, int element_bytes) {
+    return AddUserReducer({{type}, {op}, element_bytes, true}, reinterpret_cast<const void*>(op_address));
+  });
+  module.def("set_outbox_limit", [](std::int64_t bytes) { outbox::limit = bytes; });
+  module.def("drain_outbox", DrainOutbox, py::call_guard<py::gil_scoped_release>());
   module.def("encode_call", EncodeCall);
   module.def("has_failed", [] { return failed.load(); });
   module.def("clear_failure", [] { failed = false; });

@@ -42,7 +42,7 @@ from tokenize_pass.patterns.ghosts import Ghosts
 from tokenize_pass.patterns.halo import halo_exchange
 from tokenize_pass.patterns.partition import Partition
 from tokenize_pass.patterns.route import Route, route
-from tokenize_pass.primitives.contexts import passive
+from tokenize_pass.primitives.contexts import buffered, passive, resend
 from tokenize_pass.runtime.devices import use_local_gpu
 from tokenize_pass.runtime.dispatch import flush
 from tokenize_pass.view.decorator import global_view
@@ -67,6 +67,7 @@ __all__ = [
     "auto_order",
     "barrier",
     "bcast",
+    "buffered",
     "check",
     "check_grads",
     "check_ranks",
@@ -86,6 +87,7 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "replicate",
+    "resend",
     "route",
     "scan",
     "scatter",

@@ -7,21 +7,46 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 import jax
+from mpi4py import MPI
 
-from tokenize_pass.jax_internals import effect, jaxprs, source_lines
+from tokenize_pass.backend.resolve import resolve
+from tokenize_pass.jax_internals import effect, jaxprs, named_axes, source_lines
 from tokenize_pass.rewrite.order import run_ordered
-from tokenize_pass.runtime import ahead_of_time
+from tokenize_pass.runtime import ahead_of_time, static_arguments
 from tokenize_pass.runtime.dispatch import Dispatcher
+from tokenize_pass.runtime.eager import run_op_by_op
 
 P = ParamSpec("P")
+Rest = ParamSpec("Rest")
 R = TypeVar("R")
 Positions = int | Iterable[int] | None
 Names = str | Iterable[str] | None
 Around = Callable[[Callable[[], Any]], Any] | None  # runs a function that has been given its arguments
+
+
+class Options(TypedDict, total=False):
+    static_argnums: Positions
+    static_argnames: Names
+    donate_argnums: Positions
+    donate_argnames: Names
+    compiler_options: Mapping[str, Any] | None
+    axes: Mapping[Any, MPI.Intracomm | None] | None
+    spmd: bool
+
+
+class _Settings(NamedTuple):
+    """The options, checked and hashable."""
+
+    static: tuple[tuple[int, ...], tuple[str, ...]]
+    donated: tuple[tuple[int, ...], tuple[str, ...]]
+    compiler_options: tuple[tuple[str, Any], ...]
+    axes: tuple[tuple[Hashable, Any], ...]
+    spmd: bool
+    around: Around
 
 
 class _Compiled(NamedTuple):
@@ -32,113 +57,143 @@ class _Compiled(NamedTuple):
     outermost: Dispatcher
 
 
-_cache: weakref.WeakKeyDictionary[Any, dict[Any, _Compiled]] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[Any, dict[_Settings, _Compiled]] = weakref.WeakKeyDictionary()
 
 
-def _compile(function: Callable[[], Any], options: dict[str, Any], spmd: bool, around: Around) -> _Compiled:
+def _made_later(argument: Any) -> Callable[[], Any]:
+    """Builds a pytree anew when it is called. Flax lets an object change only in the trace that has built it."""
+    leaves, tree = jax.tree.flatten(argument)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    return lambda: jax.tree.unflatten(tree, leaves) if is_traced else argument
+
+
+def _compile(function: Callable[[], Any], settings: _Settings) -> _Compiled:
     def ordered(*args: Any, **kwargs: Any) -> Any:
-        body = source_lines.named_after(function(), lambda: function()(*args, **kwargs))
-        if around is not None:
-            body = functools.partial(around, body)
-        return run_ordered(body, jax.tree.leaves((args, kwargs)), spmd=spmd)
+        args, kwargs = static_arguments.converted(static_arguments.original, *settings.static, args, kwargs)
+        positional, named = list(map(_made_later, args)), {name: _made_later(x) for name, x in kwargs.items()}
+
+        def call() -> Any:
+            return function()(*(make() for make in positional), **{name: make() for name, make in named.items()})
+
+        body = source_lines.named_after(function(), call)
+        if settings.around is not None:
+            body = functools.partial(settings.around, body)
+        with named_axes.binding({name: resolve(comm) for name, comm in static_arguments.original(settings.axes)}):
+            return run_ordered(body, jax.tree.leaves((args, kwargs)), spmd=settings.spmd)
 
     source_lines.named_after(function(), ordered)
     with contextlib.suppress(TypeError, ValueError):
         ordered.__signature__ = inspect.signature(function())  # type: ignore[attr-defined]
-    nested = jax.jit(ordered, **options)
-    return _Compiled(function, nested, Dispatcher(nested, **options))
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    options: dict[str, Any] = dict(zip(names, (*settings.static, *settings.donated), strict=True))
+    inner = nested = jax.jit(ordered, **options)
+    if settings.compiler_options:  # JAX takes them only from the outermost jit
+        options["compiler_options"] = dict(settings.compiler_options)
+        nested = jax.jit(ordered, **options)
+    return _Compiled(function, nested, Dispatcher(inner, **options))
 
 
-def _compile_once(f: Callable[..., Any], options: dict[str, Any], spmd: bool, around: Around) -> _Compiled:
+def _compile_once(f: Callable[..., Any], settings: _Settings) -> _Compiled:
     """As with `jax.jit`, decorating a function again does not compile it again."""
     try:
         variants = _cache.setdefault(f, {})
     except TypeError:  # it cannot be hashed, or referred to weakly
-        return _compile(lambda: f, options, spmd, around)
-    key = (*options.values(), spmd, around)
-    if key not in variants or variants[key].function() is None:
-        variants[key] = _compile(weakref.ref(f), options, spmd, around)
-    return variants[key]
+        return _compile(lambda: f, settings)
+    if settings not in variants or variants[settings].function() is None:
+        variants[settings] = _compile(weakref.ref(f), settings)
+    return variants[settings]
 
 
 class Ordered(Generic[P, R]):
     """A function whose communication is on one chain."""
 
-    def __init__(self, f: Callable[P, R], options: dict[str, Any], spmd: bool, around: Around = None) -> None:
+    def __init__(self, f: Callable[P, R], settings: _Settings) -> None:
         functools.update_wrapper(self, f, updated=())
-        compiled = _compile_once(f, options, spmd, around)
+        compiled = _compile_once(f, settings)
         self._function = compiled.function()  # may be an equal object other than `f`, and must be kept alive
         self._nested, self._outermost = compiled.nested, compiled.outermost
+        self._has_static = any(settings.static)
+        self._hashable = functools.partial(static_arguments.converted, static_arguments.hashable, *settings.static)
+        self._needs_trace = bool(settings.axes or settings.around)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if effect.is_outermost():
-            return self._outermost.run(args, kwargs)  # type: ignore[no-any-return]
-        return self._nested(*args, **kwargs)  # type: ignore[no-any-return]
+        is_outermost = effect.is_outermost()
+        if effect.jit_is_disabled() and is_outermost and not self._needs_trace:
+            return run_op_by_op(lambda: self._function(*args, **kwargs))  # type: ignore[no-any-return]
+        positional, named = self._hashable(args, kwargs) if self._has_static else (args, kwargs)
+        if is_outermost:
+            return self._outermost.run(positional, named)  # type: ignore[no-any-return]
+        return self._nested(*positional, **named)  # type: ignore[no-any-return]
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(
+        self: Ordered[Concatenate[Any, Rest], R], instance: object, owner: type | None = None
+    ) -> Callable[Rest, R]: ...
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As `jax.jit(f).trace`."""
+        args, kwargs = self._hashable(args, kwargs)
         return self._nested.trace(*args, **kwargs)  # type: ignore[no-any-return]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As `jax.jit(f).lower`."""
         plain = self.trace(*args, **kwargs).lower()
-        return ahead_of_time.Lowered(plain, self._outermost, self._outermost.trace(args, kwargs))
+        return ahead_of_time.Lowered(plain, self._outermost, self._outermost.trace(*self._hashable(args, kwargs)))
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As `jax.jit(f).eval_shape`. Nothing is sent."""
+        args, kwargs = self._hashable(args, kwargs)
+        return self._nested.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """As `jax.jit(f).clear_cache`."""
+        self._nested.clear_cache()
+        self._outermost.clear_cache()
 
 
 @overload
-def auto_order(
-    f: Callable[P, R],
-    *,
-    static_argnums: Positions = None,
-    static_argnames: Names = None,
-    donate_argnums: Positions = None,
-    donate_argnames: Names = None,
-    spmd: bool = False,
-) -> Ordered[P, R]: ...
+def auto_order(f: Callable[P, R], **options: Unpack[Options]) -> Ordered[P, R]: ...
 
 
 @overload
-def auto_order(
-    *,
-    static_argnums: Positions = None,
-    static_argnames: Names = None,
-    donate_argnums: Positions = None,
-    donate_argnames: Names = None,
-    spmd: bool = False,
-) -> Callable[[Callable[P, R]], Ordered[P, R]]: ...
+def auto_order(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Ordered[P, R]]: ...
 
 
-def auto_order(
-    f: Callable[..., Any] | None = None,
-    *,
-    static_argnums: Positions = None,
-    static_argnames: Names = None,
-    donate_argnums: Positions = None,
-    donate_argnames: Names = None,
-    spmd: bool = False,
-) -> Any:
-    """Compiles `f` as `jax.jit` does, with its communication in program order and differentiable.
-
-    All ranks must apply the same transformations to the result, each with at least one input differentiated or
-    batched. Inside `f` they may differ freely. `spmd=True` promises that they do not, which lets constants go
-    without tangent messages and independent collectives be fused. The other arguments are those of `jax.jit`.
-    """
-    decorate = ordering("auto_order", (static_argnums, static_argnames), (donate_argnums, donate_argnames), spmd)
+def auto_order(f: Callable[..., Any] | None = None, **options: Unpack[Options]) -> Any:
+    """Compiles `f` as `jax.jit` does, with its communication in program order and differentiable."""
+    decorate = ordering("auto_order", options)
     return decorate if f is None else decorate(f)
 
 
-def ordering(
-    name: str, static: tuple[Positions, Names], donated: tuple[Positions, Names], spmd: bool, around: Around = None
-) -> Callable[[Callable[P, R]], Ordered[P, R]]:
+def _checked_axes(axes: Any) -> tuple[tuple[Hashable, Any], ...]:
+    if not isinstance(axes, Mapping) or any(isinstance(name, int | tuple) for name in axes):
+        raise TypeError(f'`axes` must give each name a communicator, as {{"data": comm}} does, but is {axes!r}')
+    for comm in axes.values():
+        resolve(comm)
+    return tuple((name, static_arguments.hashable(comm)) for name, comm in axes.items())
+
+
+def ordering(name: str, options: Options, around: Around = None) -> Callable[[Callable[P, R]], Ordered[P, R]]:
+    for unknown in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"{name} takes no option {unknown!r}, only {', '.join(Options.__annotations__)}")
+
     def decorate(f: Callable[P, R]) -> Ordered[P, R]:
         if not callable(f):
             raise TypeError(f"{name} needs a function, not {f!r}")
-        options: dict[str, Any] = {}
-        for kind, (numbers, names) in (("static", static), ("donate", donated)):
-            options[f"{kind}_argnums"], options[f"{kind}_argnames"] = jaxprs.resolve_arguments(f, numbers, names)
-        return Ordered(f, options, spmd, around)
+        settings = _Settings(
+            jaxprs.resolve_arguments(f, options.get("static_argnums"), options.get("static_argnames")),
+            jaxprs.resolve_arguments(f, options.get("donate_argnums"), options.get("donate_argnames")),
+            tuple((options.get("compiler_options") or {}).items()),
+            () if options.get("axes") is None else _checked_axes(options["axes"]),
+            options.get("spmd", False),
+            around,
+        )
+        return Ordered(f, settings)
 
     return decorate

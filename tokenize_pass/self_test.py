@@ -14,10 +14,10 @@ from mpi4py import MPI
 
 from tokenize_pass.analysis.schedule.reader import schedule
 from tokenize_pass.backend.library import TARGET
+from tokenize_pass.backend.resolve import as_rank
 from tokenize_pass.decorator import auto_order
 from tokenize_pass.jax_internals import patches
 from tokenize_pass.ops.blocking import allgather, allreduce, bcast, recv, send, sendrecv
-from tokenize_pass.ops.resolve import as_rank
 
 
 def failed_ops() -> list[str]:
@@ -145,6 +145,27 @@ def _runs_twice() -> bool:
     return all(compiled(jnp.ones(())) == 1 for _ in range(2))
 
 
+def _steps_over_axis(f: Callable[..., Any], transform: Callable[..., Any] = lambda f: f) -> int:
+    return len(schedule(transform(auto_order(f, axes={"ranks": None})), 1.0).steps())
+
+
+def _keeps_axes_in_jvp_rule() -> bool:
+    f = jax.custom_jvp(lambda x: x)
+    f.defjvps(lambda dot, y, x: dot * lax.psum(x, "ranks"))
+    return _steps_over_axis(f, jax.grad) == 1
+
+
+def _keeps_axes_in_vjp_rule() -> bool:
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, cotangent: (lax.psum(cotangent, "ranks"),))
+    return _steps_over_axis(f, jax.grad) == 1
+
+
+def _leaves_axis_to_vmap() -> bool:
+    total = jax.jit(lambda x: lax.psum(x, "ranks"))
+    return _steps_over_axis(lambda x: jax.vmap(total, axis_name="ranks")(x * np.ones(2))) == 0
+
+
 PROGRAMS: Final[dict[str, Callable[[], bool]]] = {
     "lowering of a function": _posts_dtypes_together,
     "jax.jvp": lambda: _differentiates_constant(lambda f: lambda x: jax.jvp(f, (x,), (x,))),
@@ -161,6 +182,11 @@ PROGRAMS: Final[dict[str, Callable[[], bool]]] = {
     "transposition of jit": _names_nonlinear_op,
     "execution of a program": _does_not_run_again,
     "call of a compiled function": _runs_twice,
+    "psum of a constant": lambda: _steps_over_axis(lambda x: lax.psum(np.ones(2), "ranks")) == 1,
+    "binding of an axis name": _leaves_axis_to_vmap,
+    "staging of custom_jvp": _keeps_axes_in_jvp_rule,
+    "staging of custom_vjp": _keeps_axes_in_vjp_rule,
+    "jax.export": lambda: _is_refused("communicates", lambda x: jax.export.export(jax.jit(allreduce))(1.0)),
 }
 
 
@@ -168,7 +194,7 @@ def patch_works(name: str) -> bool:
     patches.reached.discard(name)
     try:
         return PROGRAMS[name]() and name in patches.reached
-    except (AssertionError, NotImplementedError, TypeError, ValueError):  # how JAX fails without a patch
+    except (AssertionError, NameError, NotImplementedError, TypeError, ValueError):  # how JAX fails without a patch
         return False
 
 

@@ -19,15 +19,15 @@ def switch(name: str) -> bool | None:
     return text in _TRUE
 
 
-def seconds(name: str) -> float:
-    """The value of a variable that holds a duration, or 0 if it is not set."""
-    text = os.environ.get(name, "").strip() or "0"
+def amount(name: str, unit: str, default: float = 0) -> float:
+    """The value of a variable that holds a number of `unit`."""
+    text = os.environ.get(name, "").strip() or str(default)
     try:
         value = float(text)
     except ValueError:
         value = math.nan
     if not value >= 0:
-        raise ValueError(f"{name} must be a number of seconds, not {text!r}")
+        raise ValueError(f"{name} must be a number of {unit}, not {text!r}")
     return value
 
 

@@ -6,14 +6,22 @@ from pathlib import Path
 
 from tokenize_pass import settings
 from tokenize_pass.analysis import comm_identity
+from tokenize_pass.axes import collectives
 from tokenize_pass.backend import communicators, library
 from tokenize_pass.compat import _takeover
 from tokenize_pass.jax_internals import effect, patches, source_lines, versions
 from tokenize_pass.optimise.pipeline import chosen_passes, optimise
-from tokenize_pass.primitives import derivatives
+from tokenize_pass.primitives import derivatives, recomputation
 from tokenize_pass.primitives.communication import calls_in
 from tokenize_pass.rewrite import guards, inner_derivatives, interpreter, mark_review, solve_cotangents
-from tokenize_pass.rewrite.rules import communication, control_flow, custom_derivatives, linear_solve, side_effects
+from tokenize_pass.rewrite.rules import (
+    communication,
+    control_flow,
+    custom_derivatives,
+    custom_vmap,
+    linear_solve,
+    side_effects,
+)
 from tokenize_pass.runtime import dispatch, eager, lookout, shutdown
 from tokenize_pass.view import primitive as view
 
@@ -29,6 +37,7 @@ HOOKS = patches.Hooks(
     review_marks=mark_review.review_marks,
     is_from_auto_order=lambda jaxpr: any(call.chained or call.spmd for call in calls_in(jaxpr)),
     run_in_order=dispatch.run_in_order,
+    summands=collectives.summands,
 )
 
 
@@ -44,8 +53,11 @@ def install() -> None:
     effect.register_effect()
     # These rules need layers above the module that defines the primitives.
     derivatives.register_rules()
+    recomputation.register_rules()
     eager.register_rules()
-    for rules in (communication, control_flow, custom_derivatives, linear_solve, side_effects, _takeover, view):
+    collectives.register_rules()
+    constructs = control_flow, custom_derivatives, custom_vmap, linear_solve
+    for rules in (communication, *constructs, side_effects, _takeover, view):
         interpreter.RULES.update(rules.RULES)
 
     # A misspelt setting is refused now.

@@ -68,7 +68,7 @@ struct Call {
   std::int64_t signature_hash;  // of what all ranks of a collective must agree on, apart from the root
   std::int64_t signature_text;  // the same in words, with shapes and leaves; or an assertion's complaint
   std::int64_t imbalance;       // of an alltoallv's counts: the sum over ranks is 0 if they meet
-  std::int64_t status, reverse, derivative;
+  std::int64_t status, reverse, derivative, buffered;
   std::int64_t count_words;
 
   // Bytes for each rank. In an alltoallv those sent are followed by those received. A route has the bytes of one row.

@@ -42,6 +42,7 @@ void CheckAddresses(const Op& op) {
 
 std::string Describe(const Summary& op) {
   std::string text = op.phase == Phase::kWait ? "wait for " : "";
+  if (op.buffered && Sends(op.kind)) text += "buffered ";
   if (op.derivative) text += "derivative ";
   if (op.phase != Phase::kWhole) text += "i";
   text += kKindNames[static_cast<int>(op.kind)];
@@ -53,7 +54,8 @@ std::string Describe(const Summary& op) {
   }
   if (HasRoot(op.kind)) text += Join(" with root ", op.fields[kRoot]);
   if (op.comm) text += " on communicator " + op.comm->name;
-  return text + ", at " + Text(op.fields[kSite]);
+  text += ", at " + Text(op.fields[kSite]);
+  return op.fills_outbox ? text + " (the buffer is full: see TOKENIZE_PASS_BUFFER_MIB)" : text;
 }
 
 OpError::OpError(const Summary& op, const std::string& cause)

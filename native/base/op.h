@@ -18,7 +18,8 @@ namespace tokenize_pass {
 struct Summary {
   Kind kind;
   Phase phase;
-  bool derivative;
+  bool derivative, buffered;
+  bool fills_outbox;  // it is a buffered send that has ended, and a later one waits for its room
   Communicator* comm;
   int fields[kFieldCount];
   std::int32_t operand_text, result_text;

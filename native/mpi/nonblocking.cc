@@ -8,6 +8,7 @@
 #include "monitor/vain_waits.h"
 #include "monitor/watchdog.h"
 #include "mpi/collectives.h"
+#include "mpi/outbox.h"
 #include "mpi/point_to_point.h"
 
 namespace tokenize_pass {
@@ -76,7 +77,11 @@ void Start(const Op& op) {
     pending.requests = StartAllreduce(own);
   } else {
     pending.transfer.PostReceive(own);
-    pending.transfer.PostSend(own, host_memory);
+    if (op.buffered) {
+      outbox::Send(own, host_memory, [] {});
+    } else {
+      pending.transfer.PostSend(own, host_memory);
+    }
   }
   std::memcpy(op.out, &handle, sizeof handle);
 }

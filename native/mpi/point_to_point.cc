@@ -10,6 +10,7 @@
 #include "monitor/interrupts.h"
 #include "monitor/watchdog.h"
 #include "mpi/nonblocking.h"
+#include "mpi/outbox.h"
 #include "mpi/pieces.h"
 
 namespace tokenize_pass {
@@ -108,11 +109,12 @@ class Group {
     const Op& op = (*ops_)[i];
     for (mpi::Backoff backoff; !memory.HasOperand(op, op.call->operand_bytes); backoff.Pause()) {
       AdvanceAll();
-      if (!pieces::IsInvited(op, SendTag(op))) continue;
+      if (op.buffered || !pieces::IsInvited(op, SendTag(op))) continue;
       transfers_[i].PostLabelOfPieces(op);
       for (; !transfers_[i].PostPiece(op, memory); backoff.Pause()) AdvanceAll();
       return;
     }
+    if (op.buffered) return outbox::Send(op, memory, [this] { AdvanceAll(); });
     transfers_[i].PostSend(op, memory);
   }
 
@@ -185,7 +187,7 @@ void Transfer::PostSend(const Op& op, Memory& memory) {
                      bytes = front + op.call->operand_bytes;
   const int dest = op.fields[kDest], tag = SendTag(op);
   // MPI cannot take a send back, so one that Ctrl-C may break off needs a copy to go on with.
-  if (front || (interrupts::interactive && op.phase == Phase::kWhole)) {
+  if (front || op.buffered || (interrupts::interactive && op.phase == Phase::kWhole)) {
     outgoing_ = HostPool().Take(bytes);
     if (front) labels::WriteFront(op, outgoing_.get());
     memory.Read(outgoing_.get() + front, op.in, op.call->operand_bytes);
@@ -279,6 +281,15 @@ void Transfer::PostReceive(const Op& op) {
 void Transfer::Advance() const {
   if (sending_) mpi::Advance(sent_pieces_.empty() ? send_ : sent_pieces_.back());
   if (receiving_) mpi::Advance(received_pieces_.empty() ? receive_ : received_pieces_.back());
+}
+
+bool Transfer::HasSent() {
+  if (sending_label_ && mpi::IsDone(label_send_)) sending_label_ = false;
+  int done = 0;
+  mpi::Status unused;
+  if (sending_) send_code_ = mpi::Test.Try(&send_, &done, &unused);
+  if (done || send_code_) sending_ = false;
+  return !sending_ && !sending_label_;
 }
 
 // An earlier receive that has not been waited for may have taken an earlier message, whose label then comes first.

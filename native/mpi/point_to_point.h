@@ -28,6 +28,9 @@ class Transfer {
   void PostReceive(const Op& op);
   // Lets MPI work on what has been started, and leaves any error to `Finish`.
   void Advance() const;
+  // For a transfer that only sends, in place of `Await` and `Finish`.
+  bool HasSent();
+  int send_code() const { return send_code_; }
   // Whatever goes wrong, MPI has let go of XLA's buffers when this returns or throws.
   void Await(const Op& op, Memory& memory);
   // Checks and delivers what has been awaited.

@@ -1,6 +1,9 @@
 #include "mpi/reducers.h"
 
+#include <cstring>
+#include <deque>
 #include <limits>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -129,6 +132,23 @@ class Recipes : public std::vector<Recipe> {
 
 Recipes& recipes = *new Recipes;
 
+struct UserReducer {
+  Reducer reducer;
+  const void* op_address;
+};
+
+auto& user_reducers = *new std::deque<UserReducer>;  // their ids follow those of the recipes
+std::mutex user_mutex;
+
+const Reducer& GetUserReducer(std::size_t index) {
+  std::lock_guard lock(user_mutex);
+  const auto& [reducer, op_address] = user_reducers.at(index);
+  if (std::memcmp(op_address, &reducer.op.bits, mpi::library.int_handles ? sizeof(int) : sizeof reducer.op.bits)) {
+    throw std::runtime_error("its MPI.Op has been freed; free it only after its last use and a tokenize_pass.flush()");
+  }
+  return reducer;
+}
+
 Reducer Create(const Recipe& recipe) {
   Reducer reducer{mpi::library.handles.at(recipe.mpi_type), {}, recipe.element_bytes, !recipe.mpi_op};
   if (recipe.mpi_op) {
@@ -148,7 +168,14 @@ std::int64_t ReducerId(const std::string& dtype, const std::string& reduction) {
   throw std::invalid_argument("there is no " + reduction + " reduction of " + dtype);
 }
 
+std::int64_t AddUserReducer(const Reducer& reducer, const void* op_address) {
+  std::lock_guard lock(user_mutex);
+  user_reducers.push_back({reducer, op_address});
+  return recipes.size() + user_reducers.size() - 1;
+}
+
 const Reducer& GetReducer(std::int64_t id) {
+  if (static_cast<std::size_t>(id) >= recipes.size()) return GetUserReducer(id - recipes.size());
   Recipe& recipe = recipes.at(id);
   if (!recipe.reducer) recipe.reducer = Create(recipe);
   return *recipe.reducer;

@@ -14,11 +14,14 @@ namespace tokenize_pass {
 struct Reducer {
   mpi::Handle type, op;
   int element_bytes;
-  bool is_ours;  // computed by our code on the host
+  bool is_ours;  // computed on the host, by our code or the user's
 };
 
 // The id is the same in every process. Throws if the pair is not supported.
 std::int64_t ReducerId(const std::string& dtype, const std::string& reduction);
+
+// `op_address` is where mpi4py keeps the op's handle, which it overwrites when the op is freed. Returns the id.
+std::int64_t AddUserReducer(const Reducer& reducer, const void* op_address);
 
 // Creates the MPI op at first use.
 const Reducer& GetReducer(std::int64_t id);

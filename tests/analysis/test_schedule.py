@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 import tokenize_pass as tp
 from analysis.programs import MILLION, X, line_of, repeat
-from tokenize_pass.ops import resolve
+from tokenize_pass.backend import resolve
 
 pytestmark = pytest.mark.ranks(3)
 

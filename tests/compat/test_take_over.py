@@ -262,14 +262,20 @@ def test_call_keeps_the_line_that_called_mpi4jax():
 
 
 def test_refusal_names_the_cause_and_the_line():
-    def with_own_reduction(x):
-        return mpi4jax.allreduce(x, own)
+    def with_location(x):
+        return mpi4jax.allreduce(x, MPI.MAXLOC)
 
-    own = MPI.Op.Create(lambda *_: None)
-    line = with_own_reduction.__code__.co_firstlineno + 1
+    line = with_location.__code__.co_firstlineno + 1
     with pytest.raises(NotImplementedError, match=f"`allreduce_mpi` at .*test_take_over.py:{line}: `op` must be one"):
-        tp.auto_order(with_own_reduction)(X)
-    own.Free()
+        tp.auto_order(with_location)(X)
+
+
+def test_reduction_of_the_user():
+    def add_and_count(incoming, result, datatype):
+        np.frombuffer(result, np.float32)[:] += np.frombuffer(incoming, np.float32) + 1
+
+    own = MPI.Op.Create(add_and_count, commute=True)
+    np.testing.assert_allclose(tp.auto_order(lambda x: mpi4jax.allreduce(x, own))(X), tp.allreduce(X) + SIZE - 1, 1e-6)
 
 
 @pytest.mark.parametrize("ours", [tp.auto_order(total), tp.allreduce], ids=["taken over", "our op"])

@@ -96,9 +96,11 @@ def test_a_crash_on_a_device_pointer_names_its_cause(run_job):
     assert "job.py:10: MPI crashed on a pointer to the GPU's memory" in job.stderr
 
 
-@pytest.mark.parametrize(
-    ("read", "value"), [(settings.switch, "2"), (settings.seconds, "1m"), (settings.seconds, "-1")]
-)
+def read_seconds(name):
+    return settings.amount(name, "seconds")
+
+
+@pytest.mark.parametrize(("read", "value"), [(settings.switch, "2"), (read_seconds, "1m"), (read_seconds, "-1")])
 def test_a_bad_setting_is_named(monkeypatch, read, value):
     monkeypatch.setenv("TOKENIZE_PASS_EXAMPLE", value)
     with pytest.raises(ValueError, match=f"TOKENIZE_PASS_EXAMPLE must be .*{value}"):

@@ -101,10 +101,9 @@ def test_an_intercommunicator():
     bridge.Free()
 
 
-def test_an_op_defined_by_the_user():
-    op = MPI.Op.Create(lambda *_: None, commute=True)
-    assert_refused(lambda x: tp.allreduce(x, op), (TypeError, ValueError), "op")
-    op.Free()
+@pytest.mark.parametrize("op", [MPI.MAXLOC, MPI.OP_NULL], ids=["MAXLOC", "OP_NULL"])
+def test_an_op_that_no_array_has(op):
+    assert_refused(lambda x: tp.allreduce(x, op), ValueError, "op")
 
 
 @each_mode

@@ -6,6 +6,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import io_callback
 from mpi4py import MPI
 
@@ -13,6 +14,13 @@ import tokenize_pass as tp
 from properties import arithmetic, order
 from properties.constructs import CONSTRUCTS
 from properties.program import COMMUNICATORS, DIAGONAL, REDUCING, ROOTED, Wrap, group_of
+
+NAMED = {
+    "allreduce": lax.psum,
+    "allgather": lax.all_gather,
+    "reduce_scatter": lax.psum_scatter,
+    "alltoall": functools.partial(lax.all_to_all, split_axis=0, concat_axis=0),
+}
 
 
 def make_communicators():
@@ -38,13 +46,23 @@ class Part:
     def __init__(self, program, rank, number, comms, one):
         self.op, self.role = program.ops[number], program.codes[rank].role(number)
         self.rank, self.comm, self.one = rank, comms[self.op.comm], one
+        self.spmd = program.spmd
         self.group = group_of(self.op.comm, program.size, rank)
         # Logs and errors name the caller's file, and so tell the ops apart.
         self.call = types.FunctionType(_call.__code__.replace(co_filename=f"op{number}"), {})
 
     def run(self, name, *args, **kwargs):
         function = functools.partial(self.call, getattr(tp, name), *args, **kwargs, comm=self.comm)
-        return tp.passive()(function)() if self.op.passive else function()
+        if self.role.named:
+            over_axis = functools.partial(self.call, NAMED[name], axis_name="i")
+            function = functools.partial(tp.auto_order(over_axis, axes={"i": self.comm}, spmd=self.spmd), args[0])
+        for context, chosen in (
+            (tp.passive, self.op.passive),
+            (tp.resend, self.op.resend),
+            (tp.buffered, self.role.buffered),
+        ):
+            function = context()(function) if chosen else function
+        return function()
 
     def address(self, value):
         return value * self.one if self.role.traced else value
@@ -53,6 +71,12 @@ class Part:
         return self.address(MPI.PROC_NULL if rank is None else self.group.index(rank))
 
     def start(self, x):
+        if not self.op.resend:
+            return self.begin(x)
+        result = jax.checkpoint(lambda x: self.begin(x)())(x)
+        return lambda: result
+
+    def begin(self, x):
         if self.op.kind == "exchange":
             return self.exchange(x)
         if self.op.kind == "iallreduce":

@@ -67,7 +67,18 @@ def custom_vjp(f, rounds, spmd):
     return wrapped
 
 
+def custom_vmap(f, rounds, spmd):
+    wrapped = jax.custom_batching.custom_vmap(f)
+
+    @wrapped.def_vmap
+    def batched(size, mapped, x, one):
+        return jax.vmap(tp.auto_order(f, spmd=spmd), [0 if axis else None for axis in mapped])(x, one), True
+
+    return wrapped
+
+
 CONSTRUCTS = {
+    "custom_vmap": custom_vmap,
     "jit": lambda f, rounds, spmd: jax.jit(f),
     "auto_order": lambda f, rounds, spmd: tp.auto_order(f, spmd=spmd),
     "checkpoint": lambda f, rounds, spmd: jax.checkpoint(f),

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-# JAX has no forward mode for a custom_vjp, and no reverse mode for a while loop.
+# JAX has no forward mode for a custom_vjp, and no reverse mode for a while loop or a custom_vmap.
 FORWARD = frozenset({"custom_vjp"})
-REVERSE = frozenset({"while_loop", "while_condition"})
+REVERSE = frozenset({"while_loop", "while_condition", "custom_vmap"})
 
 
 class Law(NamedTuple):

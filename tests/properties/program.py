@@ -56,6 +56,7 @@ class Op:
     leaves: tuple = (((2,), "float32"),)  # the shape and dtype of each leaf, without any axis of ranks or rows
     comm: str = "default"
     passive: bool = False
+    resend: bool = False  # it stands in a checkpoint of its own, which sends it again
     reduction: str = "SUM"
     root: int = 0  # modulo the size of the group
     counts: tuple = ()  # the rows of each world rank in a `v` form
@@ -93,6 +94,8 @@ class Role:
     traced: bool = False  # its peers, tags and root are run-time values
     form: str = "sendrecv"  # of an exchange; or "split" into send and recv, or "nonblocking"
     wildcard: str = ""  # "source" or "tag"
+    buffered: bool = False
+    named: bool = False  # it is written as one of JAX's collectives
     delay: int = 0  # how many later ops of the step it starts before it waits
 
 

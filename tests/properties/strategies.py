@@ -5,6 +5,7 @@ import itertools
 
 from hypothesis import strategies as st
 
+from properties.builder import NAMED
 from properties.constructs import CONSTRUCTS
 from properties.laws import LAWS, RUN_ONCE
 from properties.program import COARSE, COMMUNICATORS, LARGE, REDUCING, ROOTED, Code, Op, Program, Role, Wrap, group_of
@@ -28,6 +29,7 @@ NEED_THE_DECORATOR = ("vmap", "grad_of_vmap", "transpose")
 # These transpose a solve without running it.
 WITHOUT_SOLVES = ("linearize", "transpose")
 OWN_PASSES = sorted(one.name for one in PASSES if not one.changes_messages)  # those that a rank may choose alone
+RESENDING = ("adjoint", "grad_of_grad", "vmap_of_grad", "jvp_of_grad", "vmap_of_cotangents")
 MOST_OPS = 4
 
 
@@ -39,6 +41,9 @@ class Drawing:
         self.law = law or self.pick(LAWS)
         self.linear, self.excluded = LAWS[self.law].linear, LAWS[self.law].excluded
         self.spmd, self.x64, self.coarse = self.one_in(5), self.one_in(8), self.one_in(8)
+        # A checkpoint round an op that is sent again must stand on all ranks, and a custom rule may hide one.
+        self.resends = self.law in RESENDING and self.one_in(6)
+        self.excluded |= {"checkpoint", "custom_jvp", "custom_vjp"} if self.resends else set()
         self.ops = []
 
     def pick(self, options):
@@ -74,6 +79,7 @@ class Drawing:
             return self.added(Op(kind, ((self.pick(SHAPES), "float32"),), self.pick(COMMUNICATORS)))
         fields = {"comm": self.pick(["default"] * 4 + list(COMMUNICATORS))}
         fields["passive"] = not self.linear and self.one_in(10)
+        fields["resend"] = self.resends and kind not in ("iallreduce", "barrier") and self.one_in(2)
         fields["reduction"] = self.reduction() if kind in REDUCING else "SUM"
         count = 0 if kind == "barrier" else self.pick([1, 1, 1, 1, 2, 3])
         fields["leaves"] = tuple(self.leaf(kind, fields["reduction"]) for _ in range(count))
@@ -104,10 +110,16 @@ class Drawing:
     def role(self, op):
         fields = {"constant": self.one_in(5), "ignores": self.one_in(5)}
         if op.kind == "exchange":
-            fields["form"] = self.pick(["sendrecv", *["split"] * 2 * (not self.spmd), "nonblocking"])
+            fields["form"] = self.pick(
+                ["sendrecv", *["split"] * 2 * (not self.spmd), *["nonblocking"] * (not op.resend)]
+            )
+            fields["buffered"] = self.one_in(5)
             if fields["form"] != "nonblocking" and not self.linear and self.one_in(4):
                 races = any(tag is not None and tag < 100 for tag in op.tags)
                 fields["wildcard"] = "tag" if races else self.pick(["source", "tag"])
+        # JAX's collectives take the leaves one by one, and add booleans as integers.
+        if op.kind in NAMED and op.reduction == "SUM" and len(op.leaves) == 1 and op.leaves[0][1] != "bool":
+            fields["named"] = self.one_in(3)
         if op.kind == "iallreduce" or fields.get("form") == "nonblocking":
             fields["delay"] = self.pick(range(4))
         # A traced source may be a wildcard, so a second dtype follows the first one's match. Neither irecv nor
@@ -140,7 +152,7 @@ class Drawing:
                 run, items = items[:length], items[length:]
                 barred = excluded | {"python"} | (set() if inert.issuperset(run) else {"while_condition"})
                 kind = self.pick(kind for kind in CONSTRUCTS if kind not in barred)
-                inner = excluded | ({"custom_vjp"} if kind == "custom_jvp" else set())
+                inner = excluded | ({"custom_vjp"} if kind in ("custom_jvp", "custom_vmap") else set())
                 body.append(Wrap(kind, self.wrapped(run, inner, inert, depth - 1)))
             elif isinstance(item := items.pop(0), Wrap):
                 kind = self.pick(kind for kind in LOOPS if kind not in excluded)
@@ -154,9 +166,11 @@ class Drawing:
         steps = range(len(program.steps))
         inert = {step for step in steps if all(roles[number].ignores for number, _ in program.numbered(step))}
         constant_output = self.one_in(6)
-        callbacks = self.law in RUN_ONCE and self.one_in(3)
+        callbacks = self.law in RUN_ONCE and not self.resends and self.one_in(3)
         # JAX has no io_callback in a checkpoint, or in a cond that is batched.
-        excluded = self.excluded | ({"checkpoint", *["cond", "switch"] * ("vmap" in self.law)} if callbacks else set())
+        excluded = self.excluded | (
+            {"checkpoint", "custom_vmap", *["cond", "switch"] * ("vmap" in self.law)} if callbacks else set()
+        )
         if callbacks and self.spmd and "grad" in self.law:
             excluded |= {"scan", "fori_loop"}  # JAX hoists a constant op out of them, with a warning
         outer = self.pick(["jit"] * 4 + ["auto_order"] * 4 + ["nothing"])

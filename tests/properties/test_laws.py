@@ -2,6 +2,7 @@
 
 import pytest
 
+from properties.global_programs import global_programs, judge_global
 from properties.judge import judge, search
 from properties.laws import LAWS
 from properties.strategies import programs
@@ -11,3 +12,8 @@ from properties.strategies import programs
 @pytest.mark.parametrize("law", LAWS)
 def test_generated_program_obeys(law, ranks):
     search(programs(ranks, law), judge, [f"{law} on {ranks} ranks"])
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_generated_global_programs_obey(ranks):
+    search(global_programs(ranks), judge_global, [f"{number} on {ranks} ranks" for number in range(2)])

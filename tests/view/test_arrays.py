@@ -9,7 +9,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 import tokenize_pass as tp
-from tokenize_pass.ops.resolve import as_rank
+from tokenize_pass.backend.resolve import as_rank
 from view.common import COUNTS, ROWS, noise, own
 
 X, TABLE = noise(9), noise(9, 3, seed=1)
@@ -34,7 +34,13 @@ def fields(x, table):
     return {
         "softmax": jax.nn.softmax(table, axis=0),
         "ravelled": (scaled["a"] * scaled["shared"][0], scaled["b"]),
-        "other axes": (jnp.sort(table), table.cumsum(1), table[:, ::-1], table[:, jnp.array([2, 0])], lax.top_k(table, 2)),
+        "other axes": (
+            jnp.sort(table),
+            table.cumsum(1),
+            table[:, ::-1],
+            table[:, jnp.array([2, 0])],
+            lax.top_k(table, 2),
+        ),
         "updates": (table.at[:, 1].set(x), jnp.stack([x, x], 1), jnp.pad(table, ((0, 0), (1, 2))), jnp.tile(table, 2)),
         "lookups": (jnp.arange(4.0)[(2 * x).astype(int)], jnp.interp(x, jnp.arange(3.0), jnp.array([0.0, 2, 1]))),
         "matrices": jnp.linalg.solve(table[:, :, None] * table[:, None] + jnp.eye(3), table[..., None]),

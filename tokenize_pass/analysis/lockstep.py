@@ -10,7 +10,7 @@ from mpi4py import MPI
 from tokenize_pass.backend import communicators
 from tokenize_pass.jax_internals import effect
 from tokenize_pass.ops.blocking import barrier
-from tokenize_pass.runtime.dispatch import flush
+from tokenize_pass.runtime.dispatch import finish_calls
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,13 +28,13 @@ class Lockstep:
         failure: Exception | None = None
         try:
             result = compute()
-            flush()  # so that the collective below follows those of compiled calls on every rank
+            finish_calls()  # so that the collective below follows those of compiled calls on every rank
         except Exception as error:
             failure = error
         if not self._have_met:
             # Unlike a wait in mpi4py, this one is watched, and names the user's line if a rank does not take part.
             barrier(comm=self._given)
-            flush()
+            finish_calls()
             self._have_met = True
         own = [] if failure is None else [f"rank {MPI.COMM_WORLD.rank} raised {type(failure).__name__}: {failure}"]
         failures = self.comm.allreduce(own)

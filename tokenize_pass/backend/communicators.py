@@ -118,6 +118,7 @@ def _on_free(_comm: MPI.Comm, _key: int, freed: Communicator) -> None:
 def _on_finalize(_comm: MPI.Comm, _key: int, _value: object) -> None:
     try:
         wait_for_pending()
+        library.deliver_buffered()
     finally:
         _native.mark_finalized()
         _live.clear()

@@ -14,8 +14,8 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from tokenize_pass.backend import _native, library, signatures
-from tokenize_pass.ir.call import ENVELOPE_FIELDS, IN_ENVELOPE, STATUS, TRACED, Block, Call, Phase, Site
+from tokenize_pass.backend import _native, library, signatures, user_reductions
+from tokenize_pass.ir.call import ENVELOPE_FIELDS, IN_ENVELOPE, STATUS, TRACED, Block, Call, Phase, Reduction, Site
 from tokenize_pass.jax_internals import effect
 from tokenize_pass.jax_internals.effect import EFFECT
 
@@ -95,12 +95,11 @@ def _encode(call: Call) -> list[int]:
     fields = [comm if name == "comm" else getattr(call, name) for name in ENVELOPE_FIELDS]
     counts = _byte_counts(call)
     operand, result = call.operand, call.result
-    reduction = call.reduction
     return _native.encode_call(
         kind=call.kind.value,
         phase=call.phase.value,
         comm_size=call.comm.size,
-        reducer=_native.reducer_id(operand.dtype.name, reduction.value) if reduction and operand else _ABSENT,
+        reducer=_reducer_id(call),
         fields=[_static_value(field) for field in fields],
         traced=sum(1 << index for index, field in enumerate(fields) if field is TRACED),
         operand_bytes=operand.nbytes if operand else _ABSENT,
@@ -117,8 +116,17 @@ def _encode(call: Call) -> list[int]:
         status=call.status,
         reverse=call.reverse,
         derivative=call.derivative,
+        buffered=call.buffered,
         counts=counts,
     )
+
+
+def _reducer_id(call: Call) -> int:
+    if call.reduction is None or call.operand is None:
+        return _ABSENT
+    if call.reduction is Reduction.USER:
+        return user_reductions.reducer_id(call.user_op, call.operand.dtype)
+    return _native.reducer_id(call.operand.dtype.name, call.reduction.value)
 
 
 def _static_value(field: object) -> int:

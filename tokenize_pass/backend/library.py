@@ -24,6 +24,7 @@ TARGET: Final = "tokenize_pass_mpi"
 FENCE_TARGET: Final = "tokenize_pass_fence"
 _TRIAL_TARGET: Final = "tokenize_pass_trial"
 REPORT_AFTER_SECONDS: Final = 60.0
+_BUFFER_MIB: Final = 256
 
 _HANDLES: Final = (
     *("COMM_WORLD", "COMM_SELF", "BYTE", "FLOAT", "DOUBLE", "C_FLOAT_COMPLEX", "C_DOUBLE_COMPLEX"),
@@ -41,6 +42,14 @@ listen_for_interrupts = _native.listen_for_interrupts
 def has_cuda_support() -> bool:
     """Whether the CUDA handlers are built in. That says nothing of whether there is a GPU."""
     return "CUDA" in _native.handlers()
+
+
+def deliver_buffered() -> None:
+    """Waits until MPI has let go of every buffered message."""
+    try:
+        _native.drain_outbox()
+    except RuntimeError as error:
+        raise jax.errors.JaxRuntimeError(str(error)) from None  # as any other op fails
 
 
 @functools.cache
@@ -78,7 +87,8 @@ def attach() -> None:
     for scalar in set(np.sctypeDict.values()):
         _native.text_id(np.dtype(scalar).name)
     cuda.apply_route()
-    _native.configure_watchdog(REPORT_AFTER_SECONDS, settings.seconds("TOKENIZE_PASS_TIMEOUT"))
+    _native.configure_watchdog(REPORT_AFTER_SECONDS, settings.amount("TOKENIZE_PASS_TIMEOUT", "seconds"))
+    _native.set_outbox_limit(int(min(settings.amount("TOKENIZE_PASS_BUFFER_MIB", "MiB", _BUFFER_MIB) * 2**20, 2**62)))
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         warnings.warn(
             "tokenize_pass calls MPI from XLA's threads, but MPI was initialised without MPI_THREAD_MULTIPLE. "

@@ -49,7 +49,9 @@ def collective_hash(call: Call) -> int:
     elements = math.prod(block.shape) if block else 0
     sizes = elements if call.counts is None else [rows * elements for rows in counts or ()]
     reduction = call.reduction and call.reduction.value
-    return _hash(call.name, call.reverse, call.derivative, reduction, block and block.dtype.name, sizes)
+    return _hash(
+        call.name, call.reverse, call.derivative, reduction, block and block.dtype.name, sizes, call.repetition.value
+    )
 
 
 def collective_text(call: Call) -> str:
@@ -63,6 +65,8 @@ def collective_text(call: Call) -> str:
             words.append(f"of {'rows of ' * call.kind.spec.uneven}{_with_leaves(block, call.operand_leaves)}")
     if counts := _shared_counts(call):
         words.append(f"with counts {counts}")
+    if call.repetition.value:
+        words.append(f"({call.repetition.value} under tp.resend)")
     return " ".join(words)
 
 

@@ -6,7 +6,6 @@ match those of a call or a rank that goes through mpi4jax. Nothing here imports 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from pathlib import Path
@@ -85,7 +84,7 @@ def _result_for(eqn: Equation, expected: Any, result: Any) -> Any:
 def _take_over(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threaded:
     eqn = context.eqn
     try:
-        with contexts.passive() if contexts.traced_as_passive(eqn) else contextlib.nullcontext():
+        with contexts.as_traced(eqn):
             jaxpr = jax.make_jaxpr(functools.partial(_call_stand_in, eqn))(*(atom.aval for atom in eqn.invars))
     except (TypeError, ValueError) as error:
         raise _refusal(eqn, str(error)) from error

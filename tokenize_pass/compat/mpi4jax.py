@@ -18,10 +18,10 @@ from mpi4py import MPI
 from tokenize_pass import settings
 from tokenize_pass.backend import cuda, library
 from tokenize_pass.backend.library import has_cuda_support
+from tokenize_pass.backend.resolve import resolve
 from tokenize_pass.compat import _convention
 from tokenize_pass.ops import blocking
 from tokenize_pass.ops.blocking import Comm
-from tokenize_pass.ops.resolve import resolve
 from tokenize_pass.ops.validation import checked_address
 from tokenize_pass.primitives import chain, packing
 

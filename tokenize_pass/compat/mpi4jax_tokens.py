@@ -19,7 +19,7 @@ from tokenize_pass.compat import mpi4jax
 from tokenize_pass.compat.mpi4jax import has_cuda_support, has_sycl_support
 from tokenize_pass.ir.call import TOKEN
 from tokenize_pass.jax_internals import effect, jaxprs
-from tokenize_pass.runtime.dispatch import flush
+from tokenize_pass.runtime.dispatch import finish_calls
 
 __all__ = [
     "allgather",
@@ -69,7 +69,7 @@ def _with_token(op: Callable[..., Any], *, has_result: bool = True) -> Callable[
         if has_result:
             return result, token
         if effect.is_outermost():
-            flush()  # the token is all that the caller could wait on, and it is ready
+            finish_calls()  # the token is all that the caller could wait on, and it is ready
         return token
 
     parameters = inspect.signature(op).parameters.values()

@@ -29,6 +29,7 @@ class Reduction(Label):
     BAND = "BAND"
     BOR = "BOR"
     BXOR = "BXOR"
+    USER = "user-defined"
 
 
 class Phase(Label):
@@ -37,6 +38,14 @@ class Phase(Label):
     WHOLE = "whole"
     START = "start"
     WAIT = "wait"
+
+
+class Repetition(Label):
+    """What a checkpoint that is differentiated has made of an op under `resend`."""
+
+    NONE = ""
+    FIRST = "to be sent again"
+    AGAIN = "sent again"
 
 
 class Traced(Label):
@@ -114,6 +123,7 @@ class Call:
     sendtag: Address = None
     root: Address = None
     reduction: Reduction | None = None
+    user_op: int = 0  # which of this process's user-defined reductions
     # Rows along axis 0 for each rank. In an alltoallv `counts` are sent and `recvcounts` received.
     counts: tuple[int, ...] | None = None
     recvcounts: tuple[int, ...] | None = None
@@ -125,6 +135,9 @@ class Call:
     reverse: bool = False  # a scan from the last rank down
     replicated: bool = False  # a mark, or the end of a global view: its operand or its result counts once
     passive: bool = False  # has no tangent message
+    resend: bool = False  # a checkpoint runs it again, and does not save its result
+    repetition: Repetition = Repetition.NONE
+    buffered: bool = False  # what it sends is copied, and not waited for
     needs_chain: bool = False  # a send, receive or nonblocking op that no pass has put on a chain
     chained: bool = False  # a pass has put it on a chain, so all ranks transform it alike
     differentiated: bool = False  # JAX has made a tangent op for it
@@ -133,6 +146,7 @@ class Call:
     spmd: bool = False  # all ranks run the code around it, so it may be fused
     fused: int = 1  # how many of the user's collectives it stands for
     origin: int = dataclasses.field(default=0, compare=False)  # shared by the messages of one sendrecv
+    any_tag: int = dataclasses.field(default=0, compare=False)  # shared by an ANY_TAG and the ops that follow its match
     in_place: bool = False  # the result may overwrite the operand
     complaint: str = ""  # of an assertion
 

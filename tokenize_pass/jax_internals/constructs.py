@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jax._src import ad_checkpoint, callback, core, custom_derivatives, ffi, hijax, pjit
+from jax._src import ad_checkpoint, callback, core, custom_batching, custom_derivatives, ffi, hijax, pjit
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import conditionals, loops, solves
@@ -42,6 +42,10 @@ class Jit(Inline):
 
 
 class Checkpoint(Inline):
+    pass
+
+
+class CustomVmap(Inline):
     pass
 
 
@@ -180,6 +184,7 @@ _VIEWS: dict[core.Primitive, Callable[[Params], Construct]] = {
     core.closed_call_p: _call,
     _eval_jaxpr_primitive(): _call,
     custom_derivatives.remat_opt_p: lambda params: Inline(params["fwd_jaxpr"], "fwd_jaxpr"),
+    custom_batching.custom_vmap_p: lambda params: CustomVmap(params["call"], "call"),
     conditionals.cond_p: lambda params: Branches(params["branches"]),
     loops.scan_p: _scan,
     loops.while_p: lambda p: While(p["cond_jaxpr"], p["body_jaxpr"], p["cond_nconsts"], p["body_nconsts"]),

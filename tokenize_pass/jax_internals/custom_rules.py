@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, linear_util
+from jax._src import config, custom_batching, linear_util
 from jax._src.interpreters import ad
 from jax.custom_derivatives import SymbolicZero
 
@@ -43,6 +43,12 @@ def run_custom_bwd(eqn: Equation, residuals: Sequence[Any], cotangents: Sequence
     return [None if isinstance(result, ad.Zero | SymbolicZero) else result for result in results]
 
 
+def run_custom_vmap(eqn: Equation, operands: Sequence[Any], mapped: Sequence[bool]) -> tuple[list[Any], list[bool]]:
+    """The outputs, and which of them have the batch on axis 0."""
+    outputs, dims = custom_batching.custom_vmap_batching(operands, [0 if one else None for one in mapped], **eqn.params)
+    return outputs, [dim is not None for dim in dims]
+
+
 def forget_custom_fwd(eqn: Equation) -> None:
     """Makes JAX trace the fwd rule afresh when it next needs it.
 
@@ -60,7 +66,7 @@ def forget_custom_fwd(eqn: Equation) -> None:
 
 
 @linear_util.transformation2
-def _inside(rule: Callable[..., Any], context: Callable[[], Any], *args: Any) -> Any:
+def inside(rule: Callable[..., Any], context: Callable[[], Any], *args: Any) -> Any:
     with context():
         return rule(*args)
 
@@ -68,7 +74,7 @@ def _inside(rule: Callable[..., Any], context: Callable[[], Any], *args: Any) ->
 def trace_rules_inside(eqn: Equation, context: Callable[[], Any]) -> None:
     """From now on, JAX runs the rules of this equation inside `context()`."""
     for name in {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"} & eqn.params.keys():
-        eqn.params[name] = _inside(eqn.params[name], context)
+        eqn.params[name] = inside(eqn.params[name], context)
 
 
 @contextlib.contextmanager

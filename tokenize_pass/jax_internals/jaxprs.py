@@ -128,7 +128,7 @@ def is_traced_in(value: Any, jaxpr: Jaxpr) -> bool:
 def expansion_of(eqn: Equation) -> Jaxpr | None:
     """What a primitive of another library computes, if it runs Python functions and may hide their effects.
 
-    Those are Equinox's filtered primitives, such as lineax's `linear_solve`, batched or not, and users' high-level ones.
+    Those are Equinox's filtered primitives, such as lineax's `linear_solve`, and users' high-level ones.
     """
     if {"treedef", "static", "flatten"} <= eqn.params.keys() or "__batch_axes" in eqn.params:
         expand = eqn.primitive.impl
@@ -140,7 +140,7 @@ def expansion_of(eqn: Equation) -> Jaxpr | None:
 
 
 def as_counter_based_bits(eqn: Equation) -> Callable[[Any], Any] | None:
-    """For `random_bits` of one key: a function of the key that makes each element from its own index, if there is one."""
+    """For `random_bits` of one key: a function of the key that makes each element from its index, if any."""
     key: Any = eqn.invars[0].aval
     usual = eqn.params.get("num_streams", 1) == 1 and eqn.params.get("order") is None
     if key.shape or not usual or key.dtype._impl.name != "threefry2x32" or not config.threefry_partitionable.value:

@@ -16,7 +16,7 @@ from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops, solves
 
-from tokenize_pass.jax_internals import versions
+from tokenize_pass.jax_internals import named_axes, versions
 from tokenize_pass.jax_internals.constructs import LinearSolve, Scan, While, view
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
@@ -43,6 +43,7 @@ class Hooks(NamedTuple):
     review_marks: Callable[[Jaxpr, int], None]  # the linear function, and how many of its last inputs are tangents
     is_from_auto_order: Callable[[Jaxpr], bool]
     run_in_order: Callable[[Callable[[], Any]], Any]  # a compiled program that is from auto_order
+    summands: Callable[[Any, Sequence[Any], bool], Any]  # for psum, its axis names, and whether it has groups
 
 
 # Each wrapper gets the hooks and JAX's own function, and then that function's arguments.
@@ -165,6 +166,31 @@ def _fast_call(hooks: Hooks, create: Function, executable: Any, *args: Any) -> A
     return None if EFFECT in getattr(executable.unsafe_call, "ordered_effects", ()) else create(executable, *args)
 
 
+def _psum(hooks: Hooks, psum: Function, x: Any, axis_name: Any, **options: Any) -> Any:
+    if not named_axes.bound().keys().isdisjoint(names := named_axes.names_in(axis_name)):
+        x = hooks.summands(x, names, options["axis_index_groups"] is not None)
+    return psum(x, axis_name, **options)
+
+
+def _enter_axes(hooks: Hooks, extend: Function, sizes: Any) -> Any:
+    return named_axes.entering_axes(extend, sizes)
+
+
+def _stage_custom_call(hooks: Hooks, stage: Function, trace: Any, primitive: Any, *args: Any, **params: Any) -> Any:
+    function, *rules, operands = args
+    return stage(trace, primitive, function, *map(named_axes.keeping_axes, rules), operands, **params)
+
+
+def _check_export(hooks: Hooks, check: Function, lowering: Any) -> Any:
+    if EFFECT in lowering.compile_args["ordered_effects"]:
+        raise NotImplementedError(
+            "jax.export cannot serialise a function that communicates: it holds this rank's peers and the ids of "
+            "communicators that exist in this process alone. Export the parts between the messages, or keep compiled "
+            "programs with jax_compilation_cache_dir."
+        )
+    return check(lowering)
+
+
 class Patch(NamedTuple):
     """The target is a function or method in `jax._src`, or the entry for `primitive` in a table of rules there."""
 
@@ -180,6 +206,8 @@ _COND, _SCAN = "lax.control_flow.conditionals:cond_p", "lax.control_flow.loops:s
 _WHILE, _SOLVE = "lax.control_flow.loops:while_p", "lax.control_flow.solves:linear_solve_p"
 _SPLIT_RULES = "interpreters.partial_eval:custom_partial_eval_rules"
 _CHECKPOINT_RULES = "interpreters.partial_eval:partial_eval_jaxpr_custom_rules"
+_STAGING = "interpreters.partial_eval:DynamicJaxprTrace"
+_LATE_RULES = "to keep the named axes for a rule that runs later"
 _HOISTING = "to refuse moving an op out of a loop on one rank alone"
 
 # fmt: off
@@ -210,6 +238,12 @@ PATCHES: Final = (
           "to keep one order across threads, and to keep jax_debug_nans from sending messages again"),
     Patch("call of a compiled function", "interpreters.pxla:MeshExecutable.create_cpp_call", None, _fast_call, True,
           "to keep it off a fast path that forgets the effect's token"),
+    Patch("psum of a constant", "lax.parallel:_psum", None, _psum, True, "to add constants that differ by rank"),
+    Patch("binding of an axis name", "core:extend_axis_env_nd", None, _enter_axes, True,
+          "to leave a name to an inner vmap that takes it"),
+    Patch("staging of custom_jvp", f"{_STAGING}.process_custom_jvp_call", None, _stage_custom_call, True, _LATE_RULES),
+    Patch("staging of custom_vjp", f"{_STAGING}.process_custom_vjp_call", None, _stage_custom_call, True, _LATE_RULES),
+    Patch("jax.export", "export._export:_check_lowering", None, _check_export, False, "to say why it cannot work"),
 )
 # fmt: on
 
@@ -254,7 +288,7 @@ def original_of(function: Function) -> Function:
 
 
 def _wrapped(patch: Patch, hooks: Hooks, original: Function) -> Function:
-    @functools.wraps(original)
+    @functools.wraps(original, updated=() if isinstance(original, type) else functools.WRAPPER_UPDATES)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         reached.add(patch.name)
         return patch.wrapper(hooks, original, *args, **kwargs)

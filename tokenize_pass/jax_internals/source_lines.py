@@ -52,10 +52,19 @@ def equation_site(eqn: Equation) -> Site:
     return NOWHERE if frame is None else Site(frame.file_name, frame.start_line)
 
 
+def _frame_outside_libraries(eqn: Equation) -> Any:
+    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    return next((frame for frame in frames if "site-packages" not in frame.file_name), None)
+
+
+def has_site_outside_libraries(eqn: Equation) -> bool:
+    """Inside a library's own `jit`, JAX may have recorded no other lines than that library's."""
+    return _frame_outside_libraries(eqn) is not None
+
+
 def site_outside_libraries(eqn: Equation) -> Site:
     """For an equation that an installed library may have made: the line that has called that library."""
-    frames = source_info_util.user_frames(eqn.source_info.traceback)
-    frame = next((frame for frame in frames if "site-packages" not in frame.file_name), None)
+    frame = _frame_outside_libraries(eqn)
     return equation_site(eqn) if frame is None else Site(frame.file_name, frame.start_line)
 
 

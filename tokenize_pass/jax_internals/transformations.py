@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax._src import core
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
-from tokenize_pass.jax_internals.jaxprs import Jaxpr
+from tokenize_pass.jax_internals import source_lines
+from tokenize_pass.jax_internals.jaxprs import Jaxpr, constants_as_arguments, variables
 
 
 class Halves(NamedTuple):
@@ -35,7 +38,10 @@ def halves(jaxpr: Jaxpr, unknown: Sequence[bool]) -> Halves:
 
 def pull_back(jaxpr: Jaxpr, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     """The cotangents of those inputs of a linear jaxpr that are undefined, None for zero."""
-    results = ad.backward_pass(jaxpr.jaxpr, False, jaxpr.consts, inputs, cotangents)
+    # As JAX does in one process. Some of Equinox's rules fail on a cotangent of zero.
+    live, _ = pe.dce_jaxpr(constants_as_arguments(jaxpr), used := [type(ct) is not ad.Zero for ct in cotangents], True)
+    seeds = list(itertools.compress(cotangents, used))
+    results = ad.backward_pass(live, False, (), [*jaxpr.consts, *inputs], seeds)[len(jaxpr.consts) :]
     return [
         y if ad.is_undefined_primal(x) and not isinstance(y, ad.Zero) else None
         for x, y in zip(inputs, results, strict=True)
@@ -71,6 +77,40 @@ def split_with(primitive: core.Primitive, split: Callable[..., tuple[Any, Any, l
         return known, eqn.replace(invars=[*saved, *later], outvars=late_outputs, params=second), late, late, saved
 
     pe.custom_partial_eval_rules[primitive] = while_tracing
+    pe.partial_eval_jaxpr_custom_rules[primitive] = under_checkpoint
+
+
+class Recomputed(NamedTuple):
+    first: Callable[..., tuple[Sequence[Any], Any]]  # from the operands to the results and a pytree to save
+    again: Callable[..., Sequence[Any]]  # from that pytree and the operands to the results
+
+
+def recompute_with(primitive: core.Primitive, choose: Callable[..., Recomputed | None]) -> None:
+    """A checkpoint saves the results of an equation that has an effect, unless `choose(**params)` says otherwise."""
+
+    def as_equation(like: Any, function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
+        with source_lines.standing_for(like):
+            body, shapes = jax.make_jaxpr(function, return_shape=True)(*(atom.aval for atom in inputs))
+        (eqn,) = jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(body)))(*body.in_avals).eqns
+        return eqn.replace(invars=list(inputs), source_info=like.source_info), shapes
+
+    def under_checkpoint(saveable: Any, unknown: Sequence[bool], instantiated: Sequence[bool], eqn: Any) -> Any:
+        yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
+        missing = variables(atom for atom, has in zip(eqn.invars, instantiated, strict=True) if not has)
+        if any(unknown):
+            return None, eqn, yes, yes, missing
+        if (way := choose(**eqn.params)) is None:
+            return eqn, None, no, no, []
+        first, (_, kept) = as_equation(eqn, way.first, eqn.invars)
+        saved, tree = first.outvars[len(eqn.outvars) :], jax.tree.structure(kept)
+
+        def again(*values: Any) -> Sequence[Any]:
+            return way.again(jax.tree.unflatten(tree, values[: len(saved)]), *values[len(saved) :])
+
+        second, _ = as_equation(eqn, again, [*saved, *eqn.invars])
+        first, second = first.replace(outvars=[*eqn.outvars, *saved]), second.replace(outvars=eqn.outvars)
+        return first, second, no, yes, [*missing, *saved]
+
     pe.partial_eval_jaxpr_custom_rules[primitive] = under_checkpoint
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from mpi4py import MPI
 
 from tokenize_pass.ir.call import Block, Call, Communicator, Reduction
 from tokenize_pass.ir.kinds import Kind
@@ -36,13 +37,21 @@ class Status(NamedTuple):
     tag: jax.Array
 
 
+def _in_context(kind: Kind, **fields: Any) -> Call:
+    call = Call(kind, **contexts.current(), **fields)
+    # A barrier has no result to save, and no collective can leave its peers behind.
+    return call.replace(
+        buffered=call.buffered and call.is_point_to_point, resend=call.resend and kind is not Kind.BARRIER
+    )
+
+
 def describe(
     kind: Kind, comm: Communicator, addresses: Mapping[str, Any], **details: Any
 ) -> tuple[Call, jax.Array | None]:
     """The call that is being traced, still without its arrays, and its envelope."""
     checked = {field: validation.checked_address(field, value, comm) for field, value in addresses.items()}
     fields, envelope = envelopes.of_tracers(checked)
-    return Call(kind, comm, source_lines.calling_site(), **contexts.current(), **fields, **details), envelope
+    return _in_context(kind, comm=comm, site=source_lines.calling_site(), **fields, **details), envelope
 
 
 def anchors_of(like: Any) -> list[Any]:
@@ -93,7 +102,10 @@ def _point_to_point(call: Call, envelope: Any, x: Any, like: Layout | None, anch
         raise ValueError("return_status=True needs a message, but `like` holds no arrays")
     received, status = [], None
     origin = next(_origins) if call.kind is Kind.SENDRECV else 0
-    remaining = call.replace(status=call.status or call.may_have_wildcard, origin=origin)
+    only_tag_is_open = call.recvtag == MPI.ANY_TAG and call.source != MPI.ANY_SOURCE and not call.has_traced_address
+    remaining = call.replace(
+        status=call.status or call.may_have_wildcard, origin=origin, any_tag=next(_origins) if only_tag_is_open else 0
+    )
     for message, result in itertools.zip_longest(outgoing, incoming):
         if result is None:
             one = remaining.replace(kind=Kind.SEND, operand=block_of(message), source=None, recvtag=None, status=False)
@@ -127,7 +139,7 @@ def _bind(call: Call, envelope: Any, x: Any, like: Layout | None, anchors: Seque
 
 def _eager_op(description: tuple[Any, ...], like: Layout | None, envelope: Any, x: Any) -> Any:
     kind, *fields = description
-    return _bind(Call(kind, **dict(fields)), envelope, x, like, ())
+    return _bind(_in_context(kind, **dict(fields)), envelope, x, like, ())
 
 
 _run_eager_op = Dispatcher(_eager_op, static_argnums=(0, 1))

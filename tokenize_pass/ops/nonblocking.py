@@ -14,16 +14,17 @@ import jax
 import numpy as np
 from mpi4py import MPI
 
+from tokenize_pass.backend.resolve import resolve
 from tokenize_pass.ir.call import Call, Phase
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.jax_internals import effect, source_lines
 from tokenize_pass.ops import bind, validation
 from tokenize_pass.ops.bind import Status, anchors_of, block_of, describe
 from tokenize_pass.ops.blocking import Comm, Index
-from tokenize_pass.ops.resolve import resolve
 from tokenize_pass.primitives import packing
 from tokenize_pass.primitives.communication import Results, communicate, outside_auto_order
 from tokenize_pass.primitives.packing import Layout
+from tokenize_pass.runtime.eager import open_requests
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,9 +46,16 @@ class Request:
 
 def _start(kind: Kind, comm: Comm, addresses: dict[str, Any], layout: Layout | None, **details: Any) -> Request:
     call, envelope = describe(kind, resolve(comm), addresses, phase=Phase.START, needs_chain=True, **details)
-    if effect.is_outermost():
+    if call.resend:
+        raise NotImplementedError(
+            f"{call.name} at {call.site} is under tp.resend(), but a request cannot be made again. Use {kind.value}."
+        )
+    if not effect.is_outermost():
+        return Request(call, envelope, layout)
+    if (unfinished := open_requests.get()) is None:
         raise outside_auto_order(call)
-    return Request(call, envelope, layout)
+    unfinished.add(request := Request(call.replace(needs_chain=False), envelope, layout))
+    return request
 
 
 def isend(x: Any, dest: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
@@ -75,7 +83,7 @@ def irecv(like: Any, source: Index, *, tag: Index = 0, comm: Comm = None) -> Req
 def iallreduce(x: Any, op: MPI.Op = MPI.SUM, *, comm: Comm = None) -> Request:
     """Starts an `allreduce`. All ranks must use `iallreduce` for it, and only SUM can be differentiated."""
     layout = packing.layout_of(x, "x")
-    request = _start(Kind.ALLREDUCE, comm, {}, layout, reduction=validation.checked_reduction(op))
+    request = _start(Kind.ALLREDUCE, comm, {}, layout, **validation.checked_reduction(op))
     validation.check_operand(request._call, layout, ())
     if not layout.leaves and request._call.comm.private:  # as in a blocking collective
         nothing = np.zeros(0, np.uint8)
@@ -95,6 +103,7 @@ def _finish(request: Any, return_status: bool) -> Any:
     if return_status and (request._call.kind is not Kind.RECV or not request._starts):
         raise ValueError(f"return_status=True needs an irecv of at least one array, not {request!r}")
     request._waited = True
+    (open_requests.get() or set()).discard(request)
     site = source_lines.calling_site()
     results = [
         communicate(call.replace(phase=Phase.WAIT, site=site), [start.token], start.data, request._envelope)

@@ -7,7 +7,7 @@ from mpi4py import MPI
 from tokenize_pass.backend import communicators
 from tokenize_pass.jax_internals import effect
 from tokenize_pass.ops.blocking import Comm, barrier
-from tokenize_pass.runtime.dispatch import flush
+from tokenize_pass.runtime.dispatch import finish_calls
 
 
 def private(comm: Comm) -> MPI.Intracomm:
@@ -20,5 +20,5 @@ def private(comm: Comm) -> MPI.Intracomm:
         raise RuntimeError("tp.private communicates at once, so call it outside auto_order, jit and other traces")
     # Unlike a wait in MPI_Comm_dup, this one is watched, and names the user's line.
     barrier(comm=comm)
-    flush()
+    finish_calls()
     return communicators.make_private(communicators.mpi_comm(communicators.resolve(None)) if comm is None else comm)

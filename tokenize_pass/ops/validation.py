@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from mpi4py import MPI
 
+from tokenize_pass.backend import user_reductions
 from tokenize_pass.ir.call import Call, Communicator, Reduction, Rows
+from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.ir.warning import ScheduleWarning
 from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.primitives.packing import MOST_ELEMENTS, Layout
 
-_REDUCTIONS = [(getattr(MPI, reduction.value), reduction) for reduction in Reduction]
+_REDUCTIONS = [(getattr(MPI, reduction.value), reduction) for reduction in Reduction if reduction is not Reduction.USER]
 LOGICAL = frozenset({Reduction.LAND, Reduction.LOR, Reduction.LXOR})
 _BITWISE = frozenset({Reduction.BAND, Reduction.BOR, Reduction.BXOR})
 
@@ -54,13 +56,17 @@ def checked_address(field: str, value: Any, comm: Communicator) -> Any:
     return value
 
 
-def checked_reduction(op: Any) -> Reduction:
+def checked_reduction(op: Any) -> dict[str, Any]:
+    """As fields of a `Call`."""
     if isinstance(op, MPI.Op):
         for known, reduction in _REDUCTIONS:
             if op == known:
-                return reduction
+                return {"reduction": reduction}
+        if not op.is_predefined:
+            return {"reduction": Reduction.USER, "user_op": user_reductions.id_of(op)}
     error = ValueError if isinstance(op, MPI.Op) else TypeError
-    raise error(f"`op` must be one of mpi4py's {', '.join(f'MPI.{r.value}' for r in Reduction)}, not {op!r}")
+    names = ", ".join(f"MPI.{reduction.value}" for _, reduction in _REDUCTIONS)
+    raise error(f"`op` must be one of mpi4py's {names}, or one from MPI.Op.Create that is not freed, not {op!r}")
 
 
 def checked_counts(counts: Iterable[Any], name: str, comm: Communicator) -> tuple[int, ...]:
@@ -80,6 +86,8 @@ def checked_counts(counts: Iterable[Any], name: str, comm: Communicator) -> tupl
 def _can_reduce(reduction: Reduction, dtype: Any) -> bool:
     if dtype == jax.dtypes.float0:
         return True
+    if reduction is Reduction.USER:  # it is given one of MPI's datatypes
+        return isinstance(dtype, np.dtype) and dtype.isbuiltin == 1 and dtype != np.float16
     if dtype == np.bool_:
         return reduction not in (Reduction.SUM, Reduction.PROD)
     if not jnp.issubdtype(dtype, jnp.number) or jax.dtypes.itemsize_bits(dtype) < 8:
@@ -92,6 +100,8 @@ def _can_reduce(reduction: Reduction, dtype: Any) -> bool:
 
 
 def check_operand(call: Call, layout: Layout, rows: Rows) -> None:
+    if call.kind is Kind.EXSCAN and call.reduction is Reduction.USER:
+        raise ValueError("exscan gives rank 0 the identity of `op`, and a user-defined one names none. Use scan.")
     for leaf in layout.leaves:
         if leaf.shape[: len(rows)] != rows:
             need = "one row for each rank" if call.counts is None else f"as the counts {call.counts} say"
@@ -99,9 +109,9 @@ def check_operand(call: Call, layout: Layout, rows: Rows) -> None:
                 f"{call.name} needs a leading axis of length {rows[0]}, {need}, but got shape {leaf.shape}"
             )
         if call.reduction is not None and not _can_reduce(call.reduction, leaf.dtype):
+            name = "a user-defined op" if call.reduction is Reduction.USER else f"MPI.{call.reduction.value}"
             raise TypeError(
-                f"{call.name} cannot reduce {leaf.dtype} with MPI.{call.reduction.value}. Convert it to a dtype that "
-                "has this operation."
+                f"{call.name} cannot reduce {leaf.dtype} with {name}. Convert it to a dtype that has this operation."
             )
 
 

@@ -58,7 +58,7 @@ def _merge(run: Sequence[Equation]) -> Iterator[Equation]:
         if size > _LARGEST_MEMBER:
             buckets.append([eqn])
             continue
-        sort = (call.kind, call.comm, call.root, call.reduction, call.reverse, call.operand.dtype)
+        sort = (call.kind, call.comm, call.root, call.reduction, call.user_op, call.reverse, call.operand.dtype)
         bucket, held = filling.get(sort, ([], 0))
         if not bucket or held + size > _LARGEST_BUCKET:
             bucket, held = [], 0

@@ -13,11 +13,11 @@ from jax import lax
 from mpi4py import MPI
 
 from tokenize_pass.backend.communicators import mpi_comm
+from tokenize_pass.backend.resolve import resolve
 from tokenize_pass.decorator import auto_order
 from tokenize_pass.ir.call import Communicator, Site
 from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.ops.blocking import Comm, alltoall, alltoallv, send, sendrecv
-from tokenize_pass.ops.resolve import resolve
 from tokenize_pass.primitives import packing
 
 _TAG = 16003  # next to those of halo_exchange

@@ -20,12 +20,14 @@ from tokenize_pass.decorator import auto_order
 from tokenize_pass.ir.call import Communicator, Site
 from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.ops.blocking import sendrecv
+from tokenize_pass.ops.signatures import keeps_type
 from tokenize_pass.primitives import packing
 
 # Far from the tags that people choose, and within the range of every MPI.
 _UPWARD_TAG, _DOWNWARD_TAG = 16001, 16002
 
 
+@keeps_type
 def halo_exchange(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any:
     """This rank's block `x`, grown by `width` cells of its neighbours' blocks on each side, corners included.
 

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from tokenize_pass.backend.resolve import resolve
 from tokenize_pass.ir.call import Block
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.jax_internals import effect
 from tokenize_pass.ops import bind, validation
 from tokenize_pass.ops.blocking import Comm, allgather
-from tokenize_pass.ops.resolve import resolve
 from tokenize_pass.patterns.ghosts import Ghosts, find_ghosts
 from tokenize_pass.primitives import packing
 from tokenize_pass.primitives.communication import communicate, outside_global_view
@@ -69,4 +69,6 @@ class Partition:
 
 def _require_outermost(name: str, remedy: str = "") -> None:
     if not effect.is_outermost():
-        raise RuntimeError(f"{name} communicates at once, so call it outside global_view, auto_order and other traces.{remedy}")
+        raise RuntimeError(
+            f"{name} communicates at once, so call it outside global_view, auto_order and other traces.{remedy}"
+        )

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from mpi4py import MPI
 
+from tokenize_pass.backend.resolve import resolve
 from tokenize_pass.decorator import auto_order
 from tokenize_pass.ir.call import Communicator, Site
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.ops import bind
 from tokenize_pass.ops.blocking import Comm
-from tokenize_pass.ops.resolve import resolve
 from tokenize_pass.primitives import envelopes, packing
 from tokenize_pass.primitives.assertions import refuse_if
 from tokenize_pass.primitives.communication import communicate
@@ -35,7 +35,7 @@ class Route:
     _comm: Communicator = dataclasses.field(metadata={"static": True})
 
     def send(self, x: Any) -> Any:
-        """Of a pytree with a row for each destination: the rows that arrive, by source and in their order, then zeros."""
+        """The rows of `x` that arrive here, by source and in their order, and then zeros."""
         _check_rows(x, len(self._order), "x")
         return _send(self, x, source_lines.calling_site())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +15,9 @@ from tokenize_pass.primitives.communication import communicate
 _WORDS = 4  # as the native layer reads them
 
 
-def refuse_if(failed: Any, complaint: str, *numbers: Any, comm: Communicator, site: Site) -> None:
+def refuse_if(
+    failed: Any, complaint: str, *numbers: Any, comm: Communicator, site: Site, anchors: Sequence[Any] = ()
+) -> None:
     """Up to three integers fill in the `{}` of the complaint. The ops after a failure do not run."""
     words = jnp.stack([jnp.asarray(word, np.int32) for word in (failed, *numbers, 0, 0, 0)[:_WORDS]])
-    communicate(Call(Kind.ASSERTION, comm, site, Block(words.shape, words.dtype), complaint=complaint), (), words)
+    communicate(Call(Kind.ASSERTION, comm, site, Block(words.shape, words.dtype), complaint=complaint), anchors, words)

@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 from mpi4py import MPI
 
 from tokenize_pass.backend import custom_call
-from tokenize_pass.ir.call import ADDRESS_FIELDS, STATUS, TOKEN, TRACED, Block, Call, Phase
+from tokenize_pass.ir.call import ADDRESS_FIELDS, STATUS, TOKEN, TRACED, Block, Call, Phase, Repetition
 from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import effect, jaxprs
 from tokenize_pass.jax_internals.constructs import Deferred, construct_of
@@ -103,9 +103,11 @@ def legible(call: Call) -> dict[str, Any]:
             shown[name] = "traced" if value is TRACED else special.get(value, value)
     if call.reduction is not None:
         shown["op"] = call.reduction.value
-    for field in ("counts", "recvcounts", "reverse", "replicated", "passive"):
+    for field in ("counts", "recvcounts", "reverse", "replicated", "passive", "buffered"):
         if getattr(call, field):
             shown[field] = getattr(call, field)
+    if call.repetition is not Repetition.NONE:
+        shown["resend"] = call.repetition.value
     if call.fused > 1:
         shown["fused"] = call.fused
     if call.comm.name != "default":

@@ -15,11 +15,25 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from tokenize_pass.jax_internals import jaxprs
 
-_passive = jax.make_user_context(default_value=False)
+_manners = jax.make_user_context(default_value=frozenset())
 _spmd = jax.make_user_context(default_value=False)
 _under_auto_order = jax.make_user_context(default_value=False)
 _without_marks = jax.make_user_context(default_value=False)
 _unexamined_rule = jax.make_user_context(default_value=None)
+
+
+_MANNERS = ("passive", "resend", "buffered")  # each is a field of a `Call`
+
+
+@contextlib.contextmanager
+def _in_manner(*names: str) -> Iterator[None]:
+    # mpi4jax's equations do not record our context, but every equation records XLA's metadata.
+    metadata = dict.fromkeys(names, "true") if "mpi4jax._src" in sys.modules else {}
+    with (
+        _manners(_manners.value | frozenset(names)),
+        set_xla_metadata(**metadata) if metadata else contextlib.nullcontext(),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -28,17 +42,32 @@ def passive() -> Iterator[None]:
 
     Every rank that takes part in such an op must mark it.
     """
-    # mpi4jax's equations do not record our context, but every equation records XLA's metadata.
-    with (
-        _passive(True),
-        set_xla_metadata(passive="true") if "mpi4jax._src" in sys.modules else contextlib.nullcontext(),
-    ):
+    with _in_manner("passive"):
+        yield
+
+
+@contextlib.contextmanager
+def resend() -> Iterator[None]:
+    """Under `jax.checkpoint`, the ops inside are sent again in the backward pass, and their results are not saved."""
+    with _in_manner("resend"):
+        yield
+
+
+@contextlib.contextmanager
+def buffered() -> Iterator[None]:
+    """Sends inside, and the backward sends of receives inside, do not wait for their receiver."""
+    with _in_manner("buffered"):
         yield
 
 
 def traced_as_passive(eqn: Any) -> bool:
     """For an equation of mpi4jax."""
     return "passive" in jaxprs.xla_metadata(eqn)
+
+
+def as_traced(eqn: Any) -> Any:
+    """The contexts that an equation of mpi4jax was traced in."""
+    return _in_manner(*(name for name in _MANNERS if name in jaxprs.xla_metadata(eqn)))
 
 
 def same_on_all_ranks() -> Any:
@@ -77,4 +106,4 @@ def current() -> dict[str, Any]:
     """As fields of a `Call`."""
     if _unexamined_rule.value is not None:
         raise NotImplementedError(_unexamined_rule.value)
-    return {"passive": _passive.value, "spmd": _spmd.value}
+    return dict.fromkeys(_manners.value, True) | {"spmd": _spmd.value}

@@ -28,7 +28,7 @@ def _is_inexact(block: Block | None) -> bool:
 
 def linear_part(call: Call) -> Call | None:
     """The part of `call` that has a derivative, if any: a `sendrecv` may move floats in one direction only."""
-    if call.passive:
+    if call.passive or call.reduction is Reduction.USER:
         return None
     sends, receives = _is_inexact(call.operand), _is_inexact(call.result)
     if call.kind is Kind.SENDRECV and sends and not receives:
@@ -98,6 +98,11 @@ def _stays_symbolic(call: Call, *, given_zero: bool) -> bool:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list[Any], list[Any]]:
     given, dots = split_operands(call, primals), split_operands(call, tangents)
     linear = linear_part(call) if chain.nonzero(tangents) else None
+    if call.reduction is Reduction.USER and not call.passive and chain.nonzero([dots.data]):
+        raise NotImplementedError(
+            f"{call.name} at {call.site} reduces with a user-defined MPI.Op, which has no derivative. If its result is "
+            "a constant, pass the operand through jax.lax.stop_gradient. Or allgather, and reduce with jax.numpy."
+        )
     if linear is not None:
         _refuse_off_chain(call)
         if call.phase is not Phase.WHOLE and (call.has_wildcard or call.reduction not in (None, Reduction.SUM)):

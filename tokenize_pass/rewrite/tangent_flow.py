@@ -13,7 +13,7 @@ from typing import Any
 from jax.extend.core import Literal, jaxprs_in_params
 
 from tokenize_pass.jax_internals import jaxprs
-from tokenize_pass.jax_internals.constructs import Branches, Inline, Scan, While, construct_of
+from tokenize_pass.jax_internals.constructs import Branches, CustomVmap, Inline, Scan, While, construct_of
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.rewrite.classify import Traffic, jaxpr_traffic, record_traffic, traffic_by_equation
 
@@ -61,7 +61,7 @@ def _mark_loop(body: Jaxpr, constants: Marks, carried: Marks, scanned: Marks) ->
 def _mark_construct(eqn: Equation, operands: Marks) -> tuple[dict[str, Any], Marks] | None:
     """The parameters that hold its marked bodies, and its outputs. None for what cannot be split."""
     match construct_of(eqn):
-        case Inline() as inline:
+        case Inline() as inline if not isinstance(inline, CustomVmap):
             body, outputs = mark_tangents(inline.body, operands)
             return inline.params_with(body), outputs
         case Branches() as choice:

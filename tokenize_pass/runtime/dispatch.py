@@ -57,6 +57,13 @@ def flush() -> None:
     Raises the error of an op that failed, once. Communication works again afterwards.
     """
     with _lock:
+        finish_calls()
+        library.deliver_buffered()
+
+
+def finish_calls() -> None:
+    """As `flush`, but buffered messages stay where they are: their receivers may need this rank to go on first."""
+    with _lock:
         try:
             for token in _pending_tokens():
                 token.block_until_ready()
@@ -83,7 +90,7 @@ def wait_quietly() -> None:
 def _completion_after_flush() -> jax.Array:
     """For a call that cannot simply follow the last outermost one."""
     try:
-        flush()
+        finish_calls()
     except JaxRuntimeError as error:
         raise RuntimeError(
             "This call did not run, because earlier communication on this rank failed, and all that followed it was "
@@ -142,6 +149,7 @@ class Dispatcher:
         static_argnames: Sequence[str] = (),
         donate_argnums: Sequence[int] = (),
         donate_argnames: Sequence[str] = (),
+        compiler_options: dict[str, Any] | None = None,
     ) -> None:
         # JAX mistakes a keyword of the user's for a positional parameter of the same name.
         def outermost(_tokenize_pass_completion: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -151,24 +159,30 @@ class Dispatcher:
         completion, *_ = inspect.signature(outermost).parameters.values()
         parameters = [completion, *inspect.signature(function).parameters.values()]
         outermost.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        self._showing_effect = jax.jit(
+        self._showing_effect: Any = jax.jit(
             function,
             static_argnums=static_argnums,
             static_argnames=static_argnames,
             donate_argnums=donate_argnums,
             donate_argnames=donate_argnames,
+            compiler_options=compiler_options,
         )
-        self._compiled = jax.jit(
+        self._compiled: Any = jax.jit(
             outermost,
             static_argnums=_shifted(static_argnums),
             static_argnames=static_argnames,
             donate_argnums=_shifted(donate_argnums),
             donate_argnames=donate_argnames,
+            compiler_options=compiler_options,
         )
+
+    def clear_cache(self) -> None:
+        self._showing_effect.clear_cache()
+        self._compiled.clear_cache()
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.stages.Traced:
         """What it compiles to can be given to `run`."""
-        return self._compiled.trace(_first_completion(), *args, **kwargs)
+        return self._compiled.trace(_first_completion(), *args, **kwargs)  # type: ignore[no-any-return]
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any = None) -> Any:
         """Every microsecond here shows in a small call, so the usual case does as little as it can."""

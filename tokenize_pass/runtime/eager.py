@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +13,25 @@ from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import effect
 from tokenize_pass.primitives import envelopes
 from tokenize_pass.primitives.communication import PRIMITIVES, communicate, outside_global_view, split_operands
+from tokenize_pass.rewrite.order import tracing_for_the_pass
 from tokenize_pass.runtime.dispatch import Dispatcher
+
+# The requests that have not been waited for, while an ordered function runs op by op.
+open_requests: contextvars.ContextVar[set[Any] | None] = contextvars.ContextVar("open_requests", default=None)
+
+
+def run_op_by_op(function: Callable[[], Any]) -> Any:
+    """As `jax.disable_jit` asks. Derivatives inside are still traced, for the pass to order them."""
+    requests: set[Any] = set()
+    before = open_requests.set(requests)
+    try:
+        with tracing_for_the_pass():
+            result = function()
+    finally:
+        open_requests.reset(before)
+    for request in requests:
+        raise ValueError(f"the function has ended, but {request} has not been waited for")
+    return result
 
 
 def run_compiled(dispatcher: Dispatcher, *args: Any) -> Any:

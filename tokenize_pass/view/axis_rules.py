@@ -1,6 +1,6 @@
 """Says for each primitive which axes of its operands and results are one dimension, as the letters of an einsum do.
 
-Only an axis that a rule names may be split. A primitive without a rule names none, so it is refused and never guessed at.
+Only an axis that a rule names may be split. A primitive without a rule names none, so it is refused.
 """
 
 from __future__ import annotations
@@ -199,13 +199,13 @@ def only_raises(eqn: Equation) -> bool:
 
 
 _ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp
-    clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt
-    igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul
-    name ne neg nextafter not or polygamma population_count pow real reduce_precision regularized_incomplete_beta rem
-    round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub
-    tan tanh xor zeta random_bits random_fold_in random_seed random_split random_unwrap random_wrap
-    threefry2x32 tile
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil
+    clamp clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1
+    floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt
+    lt_to max min mul name ne neg nextafter not or polygamma population_count pow real reduce_precision
+    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
+    sin sinh sqrt square stop_gradient sub tan tanh xor zeta random_bits random_fold_in random_seed random_split
+    random_unwrap random_wrap threefry2x32 tile
 """
 _REDUCTIONS = "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin"
 MATRIX_FUNCTIONS = ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from tokenize_pass.decorator import Names, Ordered, P, Positions, R, ordering
+from tokenize_pass.decorator import Options, Ordered, P, R, ordering
 from tokenize_pass.jax_internals import jaxprs, source_lines
 from tokenize_pass.view.primitive import view_p
 from tokenize_pass.view.program import Port, Program
-
 
 _is_in_view = jax.make_user_context(default_value=False)
 
@@ -30,43 +29,18 @@ def _in_view(function: Callable[[], Any]) -> Any:
 
 
 @overload
-def global_view(
-    f: Callable[P, R],
-    *,
-    static_argnums: Positions = None,
-    static_argnames: Names = None,
-    donate_argnums: Positions = None,
-    donate_argnames: Names = None,
-    spmd: bool = False,
-) -> Ordered[P, R]: ...
+def global_view(f: Callable[P, R], **options: Unpack[Options]) -> Ordered[P, R]: ...
 
 
 @overload
-def global_view(
-    *,
-    static_argnums: Positions = None,
-    static_argnames: Names = None,
-    donate_argnums: Positions = None,
-    donate_argnames: Names = None,
-    spmd: bool = False,
-) -> Callable[[Callable[P, R]], Ordered[P, R]]: ...
+def global_view(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Ordered[P, R]]: ...
 
 
-def global_view(
-    f: Callable[..., Any] | None = None,
-    *,
-    static_argnums: Positions = None,
-    static_argnames: Names = None,
-    donate_argnums: Positions = None,
-    donate_argnames: Names = None,
-    spmd: bool = False,
-) -> Any:
+def global_view(f: Callable[..., Any] | None = None, **options: Unpack[Options]) -> Any:
     """As `auto_order`, for a function that computes with global arrays, which a `Partition` makes of the ranks' blocks.
 
     Code that was written for one process runs on them unchanged, and each reduction along a split axis becomes an
     allreduce. Arguments and results are blocks, or values that are the same on all ranks.
     """
-    decorate = ordering(
-        "global_view", (static_argnums, static_argnames), (donate_argnums, donate_argnames), spmd, _in_view
-    )
+    decorate = ordering("global_view", options, _in_view)
     return decorate if f is None else decorate(f)

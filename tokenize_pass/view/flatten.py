@@ -52,7 +52,7 @@ def _run(jaxpr: Jaxpr, args: Sequence[Any], *, keeps_lines: bool = True) -> list
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for eqn in inner.eqns:
-        has_line = keeps_lines and source_lines.equation_site(eqn) is not source_lines.NOWHERE
+        has_line = keeps_lines and source_lines.has_site_outside_libraries(eqn)
         with source_lines.standing_for(eqn) if has_line else eqn.ctx.manager:
             values.update(zip(eqn.outvars, _expanded(eqn, read(eqn.invars), has_line), strict=True))
     return read(inner.outvars)

@@ -16,7 +16,18 @@ from tokenize_pass.jax_internals.constructs import is_callback, is_custom_pullba
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.primitives.communication import call_of
 from tokenize_pass.view import layouts
-from tokenize_pass.view.axis_rules import MATRIX_FUNCTIONS, RULES, Place, Relation, Reshaped, Same, Within, relations, shape_of, size_of
+from tokenize_pass.view.axis_rules import (
+    MATRIX_FUNCTIONS,
+    RULES,
+    Place,
+    Relation,
+    Reshaped,
+    Same,
+    Within,
+    relations,
+    shape_of,
+    size_of,
+)
 from tokenize_pass.view.layouts import WHOLE, Axis, Layout, UnfitError
 from tokenize_pass.view.wiring import Wire, equations, wiring_of
 
@@ -130,7 +141,7 @@ class Inference:
 
     def solve(self) -> None:
         """After all has been read, connected and prescribed."""
-        eqn = None
+        eqn: Any = None
         try:
             for place, axis, eqn in self._ends:  # noqa: B007  (the handler names it)
                 self._extend(place, axis)

@@ -1,7 +1,7 @@
 """How the axes of a global array are shared out among the ranks.
 
-An axis is usually split as a whole. After `ravel` or `concatenate` it has split pieces, with stretches between them that
-every rank holds. A rank's block keeps the order of the global array, and leaves out the other ranks' elements.
+An axis is usually split as a whole. After `ravel` or `concatenate` it has split pieces, with stretches between them
+that every rank holds. A rank's block keeps the order of the global array, and leaves out the other ranks' elements.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tokenize_pass.backend.resolve import members
 from tokenize_pass.ir.call import Communicator
-from tokenize_pass.ops.resolve import members
 
 
 class UnfitError(Exception):

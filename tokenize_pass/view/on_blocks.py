@@ -91,17 +91,18 @@ def _results(eqn: Equation, inputs: list[Any], inference: Inference) -> Sequence
     if (call := call_of(eqn)) is not None and call.kind in VIEW_ENDS:
         return [chain.EMPTY_TOKEN, *inputs]
     name = eqn.primitive.name
+    types: list[Any] = [var.aval for var in eqn.outvars]
     shapes = [layouts.own_shape(shape_of(var), inference.layout(var)) for var in eqn.outvars]
     if name == "empty":  # the ranks may compare it
-        return [jax.numpy.zeros(shapes[0], eqn.outvars[0].aval.dtype)]
+        return [jax.numpy.zeros(shapes[0], types[0].dtype)]
     if not any(map(inference.layout, (*eqn.invars, *eqn.outvars))):
         return jaxprs.rebind(eqn, inputs)
     if contractions.split_reductions(eqn, inference):
-        return [contractions.position_of_extreme(eqn, *inputs, inference)]
+        return [contractions.position_of_extreme(eqn, inputs[0], inference)]
     if name == "iota":
         (result,), number = eqn.outvars, eqn.params["dimension"]
         places = layouts.positions(inference.axis((result, number)), shape_of(result)[number])
-        return [lax.broadcast_in_dim(places.astype(result.aval.dtype), shapes[0], [number])]
+        return [lax.broadcast_in_dim(places.astype(types[0].dtype), shapes[0], [number])]
     return jaxprs.rebind(eqn.replace(params=eqn.params | _own_params(eqn, shapes, inference)), inputs)
 
 

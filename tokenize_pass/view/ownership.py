@@ -1,7 +1,7 @@
 """Makes sure that what meets a global array is the same on all of that array's ranks.
 
-What comes from `block` or from a message is a rank's own until it passes `join` or a collective, and is refused. Nothing
-is known of arguments and constants, so those that must be the same are listed, for the ranks to compare when they run.
+What comes from `block` or from a message is a rank's own until it passes `join` or a collective, and is refused.
+Nothing is known of arguments and constants, so those that must be the same are listed, for the ranks to compare.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from jax.extend.core import Literal
 
 from tokenize_pass.ir.call import Communicator
 from tokenize_pass.ir.kinds import Kind
-from tokenize_pass.jax_internals import jaxprs, source_lines
+from tokenize_pass.jax_internals import jaxprs
 from tokenize_pass.jax_internals.constructs import is_callback
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
+from tokenize_pass.jax_internals.source_lines import site_outside_libraries
 from tokenize_pass.primitives.communication import call_of
 from tokenize_pass.primitives.side_effect import side_effect_p
 from tokenize_pass.view import layouts
@@ -102,7 +103,7 @@ class Ownership:
         references = [atom for atom in eqn.invars if isinstance(atom.aval, jax.ref.AbstractRef)]
         self._flow(eqn.invars, [*eqn.outvars, *references])
         if eqn.primitive is side_effect_p or (is_callback(eqn) and not only_raises(eqn)):
-            self._sources += [(var, f"the callback at {source_lines.site_outside_libraries(eqn)}") for var in eqn.outvars]
+            self._sources += [(var, f"the callback at {site_outside_libraries(eqn)}") for var in eqn.outvars]
         if not any(map(self._is_global, (*eqn.invars, *eqn.outvars))):
             return False
         self._needed += [(atom, eqn) for atom in eqn.invars if not self._is_global(atom)]
@@ -125,7 +126,7 @@ class Ownership:
                 use = "decides a loop or branch over global arrays" if wiring_of(eqn) else "meets a global array"
                 raise NotImplementedError(
                     f"In a global view, a value that differs between the ranks {use}, in `{eqn.primitive.name}` at "
-                    f"{source_lines.site_outside_libraries(eqn)}. It comes from {origin}. Pass it through `join` or "
+                    f"{site_outside_libraries(eqn)}. It comes from {origin}. Pass it through `join` or "
                     "tp.allreduce(replicated=True). If it is a derivative, a shared value is used together with "
                     "blocks, and needs tp.replicate before that use."
                 )
@@ -136,8 +137,8 @@ class Ownership:
                 if shared and (origin := self.origin(eqn.outvars[0])):
                     raise NotImplementedError(
                         f"In a global view, the derivative of a shared value adds a part that differs between the "
-                        f"ranks, at {source_lines.site_outside_libraries(eqn)}, to one that counts once, from "
-                        f"{source_lines.site_outside_libraries(reduced[id(shared[0])][1])}. The first comes from {origin}. Pass "
+                        f"ranks, at {site_outside_libraries(eqn)}, to one that counts once, from "
+                        f"{site_outside_libraries(reduced[id(shared[0])][1])}. The first comes from {origin}. Pass "
                         "the value through tp.replicate before it is used together with blocks."
                     )
 
@@ -145,5 +146,5 @@ class Ownership:
         reached = _reach(self._backwards, self._needed)
         inputs = [var for var in (*self._jaxpr.constvars, *self._jaxpr.invars) if id(var) in reached]
         literals = [atom.val for atom, _ in reached.values() if isinstance(atom, Literal)]
-        uses = dict.fromkeys(str(source_lines.site_outside_libraries(reached[id(var)][1])) for var in inputs if var.aval.size)
+        uses = dict.fromkeys(str(site_outside_libraries(reached[id(var)][1])) for var in inputs if var.aval.size)
         return Assumed(inputs, literals, list(uses))

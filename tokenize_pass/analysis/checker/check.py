@@ -23,9 +23,9 @@ from tokenize_pass.analysis.lockstep import Lockstep
 from tokenize_pass.analysis.report import Place, Report, ScheduleError
 from tokenize_pass.analysis.schedule.reader import Trace, read, trace
 from tokenize_pass.analysis.schedule.steps import Schedule, Step
+from tokenize_pass.backend import resolve
 from tokenize_pass.ir.call import Communicator
 from tokenize_pass.ir.warning import ScheduleWarning
-from tokenize_pass.ops import resolve
 from tokenize_pass.primitives.communication import calls_in
 
 _FUSED_ALIKE = "This is after fusion: under spmd=True all ranks must run the same code, and choose alike for `fuse`."

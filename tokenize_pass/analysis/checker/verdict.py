@@ -10,6 +10,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from tokenize_pass.analysis.checker import chart, diagnosis
+from tokenize_pass.analysis.checker.any_tags import with_matched_tags
 from tokenize_pass.analysis.checker.diagnosis import Diagnosis
 from tokenize_pass.analysis.comm_identity import Traits, identify
 from tokenize_pass.analysis.report import Finding, Place, Report, Severity
@@ -36,6 +37,7 @@ def judge(schedules: Mapping[int, Schedule], traits: Mapping[int, Mapping[Commun
     def programs_of(nodes: Mapping[int, Iterable[Node]]) -> list[Program]:
         return [Program(rank, nodes[rank], comms[rank], checked) for rank in sorted(nodes)]
 
+    schedules = with_matched_tags(schedules, programs_of)
     programs = programs_of(schedules)
     shown, findings = _examine(programs)
     doubts = _doubts(programs)

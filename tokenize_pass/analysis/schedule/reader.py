@@ -40,7 +40,7 @@ from tokenize_pass.optimise.grouping import group_p
 from tokenize_pass.optimise.overlap import fence_p
 from tokenize_pass.optimise.pipeline import Passes, optimise
 from tokenize_pass.primitives.chain import keep_p
-from tokenize_pass.primitives.communication import Results, call_of, calls_in, outside_global_view, split_operands
+from tokenize_pass.primitives.communication import Results, call_of, outside_global_view, split_operands
 from tokenize_pass.primitives.side_effect import side_effect_p
 from tokenize_pass.rewrite.classify import hidden_program, uses_mpi4jax
 from tokenize_pass.rewrite.interpreter import cannot_order

@@ -173,6 +173,7 @@ class Simulation:
         if mailbox.add(request) > _LONGEST_BACKLOG + len(rank.program.parts):
             self.gave_up = f"more than {_LONGEST_BACKLOG} messages of {part.step} on rank {part.rank} pile up"
         if part.role is Role.SEND:
+            request.done = part.step.call.buffered
             self.races.note_send(request)
         self._settle(mailbox, [part.ends[0]])
 

@@ -161,16 +161,16 @@ class Program:
         call, comm = step.call, self._comms[step.call.comm]
         if comm.shown.name != call.comm.name:
             step = dataclasses.replace(step, call=call.replace(comm=comm.shown))
-        if not comm.certain:
+        roles = [Role.COLLECTIVE]
+        if call.is_point_to_point:
+            peers = {Role.RECEIVE: call.source, Role.SEND: call.dest}
+            roles = [role for role, peer in peers.items() if peer not in (None, MPI.PROC_NULL)]
+        if roles and not comm.certain:
             self._doubt(
                 step,
                 f"nothing shows that {step.comm} is the same communicator on all its ranks. Name it with Set_name",
                 "communicator",
             )
-        roles = [Role.COLLECTIVE]
-        if call.is_point_to_point:
-            peers = {Role.RECEIVE: call.source, Role.SEND: call.dest}
-            roles = [role for role, peer in peers.items() if peer not in (None, MPI.PROC_NULL)]
         if call.phase is not Phase.WAIT:
             for role in roles:
                 self._add_part(step, role, comm, context)

@@ -1,0 +1,1 @@
+"""Runs JAX's own collectives on communicators, for `auto_order(f, axes=...)`."""

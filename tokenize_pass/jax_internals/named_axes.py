@@ -1,0 +1,82 @@
+"""Binds axis names to communicators, and takes JAX's collectives over them out of a trace as they enter it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax._src import core
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax, parallel
+
+from tokenize_pass.ir.call import Communicator
+from tokenize_pass.jax_internals import custom_rules
+
+_bound = jax.make_user_context(default_value=())  # pairs of a name and a communicator
+
+
+def bound() -> dict[Hashable, Communicator]:
+    return dict(_bound.value)
+
+
+@contextlib.contextmanager
+def binding(axes: Mapping[Hashable, Communicator]) -> Iterator[None]:
+    if not axes:
+        yield
+        return
+    sizes, together = [(name, comm.size) for name, comm in axes.items()], bound() | dict(axes)
+    with core.extend_axis_env_nd(sizes), _bound(tuple(together.items())):
+        yield
+
+
+def names_in(axis_name: Any) -> tuple[Any, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def entering_axes(extend: Callable[..., Any], sizes: Iterable[tuple[Hashable, int]]) -> Any:
+    """An inner `vmap` may take one of the names for itself."""
+    if not _bound.value:
+        return extend(sizes)
+    sizes = list(sizes)
+
+    @contextlib.contextmanager
+    def shadowing() -> Iterator[None]:
+        with extend(sizes), _bound(tuple(pair for pair in _bound.value if pair[0] not in dict(sizes))):
+            yield
+
+    return shadowing()
+
+
+def keeping_axes(rule: Any) -> Any:
+    """JAX runs a custom rule when it differentiates, which may be long after the function has been traced."""
+    axes = bound()
+    return custom_rules.inside(rule, lambda: binding(axes)) if axes else rule
+
+
+def collectives() -> dict[str, core.Primitive]:
+    """JAX's primitives that may name an axis, by their own names."""
+    return {value.name: value for value in vars(parallel).values() if isinstance(value, core.Primitive)}
+
+
+def stage_with(primitive: core.Primitive, convert: Callable[..., Any]) -> None:
+    """`convert(names, *operands, **params)` is traced in place of an equation that names a bound axis."""
+
+    def stage(trace: Any, source: Any, /, *operands: Any, **params: Any) -> Any:
+        names: Sequence[Any] = names_in(params.get("axes", params.get("axis_name", ())))
+        if bound().keys().isdisjoint(names):
+            return trace.default_process_primitive(primitive, operands, params, source)
+        with core.set_current_trace(trace):
+            return convert(names, *operands, **{k: v for k, v in params.items() if k not in ("axes", "axis_name")})
+
+    pe.custom_staging_rules[primitive] = stage
+
+
+def as_tracer(value: Any) -> Any:
+    """JAX takes any other value to be the same along every axis."""
+    return value if isinstance(value, core.Tracer) else jax.lax.optimization_barrier(value)
+
+
+def with_weakness_of(like: Any, value: Any) -> Any:
+    return lax._convert_element_type(value, weak_type=True) if jax.typeof(like).weak_type else value

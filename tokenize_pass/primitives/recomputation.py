@@ -1,0 +1,73 @@
+"""What `jax.checkpoint` does with an op: it saves the result, or under `resend` runs the op again.
+
+Ranks whose checkpoints enclose different ops send them again in different orders, and MPI would pair the wrong
+messages. So both ends save a checksum of the first message, its ticket, and compare it before the second.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from mpi4py import MPI
+
+from tokenize_pass.ir.call import Block, Call, Repetition, Site
+from tokenize_pass.ir.kinds import VIEW_ENDS
+from tokenize_pass.jax_internals import transformations
+from tokenize_pass.jax_internals.transformations import Recomputed
+from tokenize_pass.primitives import envelopes
+from tokenize_pass.primitives.assertions import refuse_if
+from tokenize_pass.primitives.checksums import checksum
+from tokenize_pass.primitives.communication import PRIMITIVES, communicate, split_operands
+
+_TICKET = Block((), np.dtype(np.uint32))
+_CROSSED = (
+    "this message is sent again under tp.resend(), but another has come in its place. The ranks' checkpoints must "
+    "enclose the same ops"
+)
+
+
+def _first(call: Call, *operands: Any) -> tuple[list[Any], Any]:
+    """The results, and what is saved for the second time."""
+    given = split_operands(call, operands)
+    results = communicate(call.replace(repetition=call.repetition if call.derivative else Repetition.FIRST), *given)
+    if not call.is_point_to_point:
+        return results.flat(), ()
+    tickets = [None if array is None else checksum(jnp.asarray(array)) for array in (given.data, results.data)]
+    return results.flat(), (*tickets, results.status)
+
+
+def _again(call: Call, saved: Any, *operands: Any) -> list[Any]:
+    anchors, data, envelope = split_operands(call, operands)
+    # Under the derivatives' tags, where a rank that is still in its forward pass cannot take it.
+    call = call.replace(repetition=Repetition.AGAIN, derivative=True, backward=True, differentiated=False)
+    if not call.is_point_to_point:
+        return communicate(call, anchors, data, envelope).flat()
+    sent, expected, status = saved
+    call, envelope = envelopes.follow_match(call, envelope, status)
+    ticket = call.replace(operand=call.operand and _TICKET, result=call.result and _TICKET, resend=False)
+    token, arrived, _ = communicate(ticket.replace(operand_leaves="", result_leaves=""), anchors, sent, envelope)
+    results = communicate(call, [token] if call.chained else anchors, data, envelope)
+    if expected is not None and call.source != MPI.PROC_NULL:
+        assert isinstance(call.site, Site)
+        crossed = (arrived != expected) & (status is None or status[0] != MPI.PROC_NULL)
+        refuse_if(crossed, _CROSSED, comm=call.comm, site=call.site, anchors=[results.token])
+    return results._replace(status=status).flat()
+
+
+def _recomputed(call: Call) -> Recomputed | None:
+    if call.kind in VIEW_ENDS:  # they send nothing, and all ranks of a view have the same checkpoints round them
+
+        def cross(*operands: Any) -> Sequence[Any]:
+            return communicate(call, *split_operands(call, operands)).flat()
+
+        return Recomputed(lambda *operands: (cross(*operands), ()), lambda saved, *operands: cross(*operands))
+    return Recomputed(functools.partial(_first, call), functools.partial(_again, call)) if call.resend else None
+
+
+def register_rules() -> None:
+    for primitive in PRIMITIVES.values():
+        transformations.recompute_with(primitive, _recomputed)
