@@ -17,6 +17,7 @@
 #include "monitor/watchdog.h"
 #include "mpi/outbox.h"
 #include "mpi/reducers.h"
+#include "windows.h"
 
 namespace tokenize_pass {
 namespace {
@@ -84,6 +85,7 @@ std::vector<std::int64_t> EncodeCall(const py::kwargs& values) {
   call.reverse = word("reverse");
   call.derivative = word("derivative");
   call.buffered = word("buffered");
+  call.lacks_table = word("lacks_table");
   call.count_words = counts.size();
 
   std::vector<std::int64_t> words(sizeof call / sizeof(std::int64_t));
@@ -105,6 +107,7 @@ PYBIND11_MODULE(_native, module) {
     return py::dict(py::arg("cpu") = py::capsule(CpuHandler()), py::arg("CUDA") = py::capsule(CudaHandler()));
   });
   module.def("fence_handler", [] { return py::capsule(FenceHandler()); });
+  module.def("window_handler", [] { return py::capsule(WindowHandler()); });
   module.def("load_mpi", LoadMpi);
   module.def("max_tag", MaxUserTag);
   module.def("add_communicator", [](std::uintptr_t handle, std::uintptr_t side, std::string name, int rank,

@@ -39,7 +39,7 @@ from tokenize_pass.ops.blocking import (
 from tokenize_pass.ops.nonblocking import Request, iallreduce, irecv, isend, wait
 from tokenize_pass.ops.private import private
 from tokenize_pass.patterns.ghosts import Ghosts
-from tokenize_pass.patterns.halo import halo_exchange
+from tokenize_pass.patterns.halo import halo_exchange, halo_update
 from tokenize_pass.patterns.partition import Partition
 from tokenize_pass.patterns.route import Route, route
 from tokenize_pass.primitives.contexts import buffered, passive, resend
@@ -77,6 +77,7 @@ __all__ = [
     "gatherv",
     "global_view",
     "halo_exchange",
+    "halo_update",
     "has_cuda_support",
     "iallreduce",
     "irecv",

@@ -69,6 +69,7 @@ struct Call {
   std::int64_t signature_text;  // the same in words, with shapes and leaves; or an assertion's complaint
   std::int64_t imbalance;       // of an alltoallv's counts: the sum over ranks is 0 if they meet
   std::int64_t status, reverse, derivative, buffered;
+  std::int64_t lacks_table;  // it is a gather or scatter off the root, and the array of all blocks is empty
   std::int64_t count_words;
 
   // Bytes for each rank. In an alltoallv those sent are followed by those received. A route has the bytes of one row.
@@ -83,8 +84,13 @@ struct Call {
   bool gives_array() const { return phase == Phase::kStart || result_bytes >= 0; }
   bool gives_status() const { return status && phase != Phase::kStart; }
   // A nonblocking call's handle is one float.
-  std::int64_t taken_bytes() const { return phase == Phase::kWait ? std::int64_t{sizeof(float)} : operand_bytes; }
-  std::int64_t given_bytes() const { return phase == Phase::kStart ? std::int64_t{sizeof(float)} : result_bytes; }
+  std::int64_t taken_bytes() const {
+    return phase == Phase::kWait ? std::int64_t{sizeof(float)} : lacks_table && scatters() ? 0 : operand_bytes;
+  }
+  std::int64_t given_bytes() const {
+    return phase == Phase::kStart ? std::int64_t{sizeof(float)} : lacks_table && !scatters() ? 0 : result_bytes;
+  }
+  bool scatters() const { return kind == Kind::kScatter || kind == Kind::kScatterv; }
 };
 
 inline bool Sends(Kind kind) { return kind == Kind::kSend || kind == Kind::kSendrecv; }

@@ -243,7 +243,7 @@ void Communicate(const Op& op, Memory& memory) {
 void RunCollective(const Op& op, Memory& memory) {
   Communicate(op, memory);
   const bool only_root_has_result = op.kind == Kind::kReduce || op.kind == Kind::kGather || op.kind == Kind::kGatherv;
-  if (only_root_has_result && !op.is_root()) memory.Zero(op.out, op.call->result_bytes);
+  if (only_root_has_result && !op.is_root()) memory.Zero(op.out, op.call->given_bytes());
 }
 
 bool MpiCanReduceOnDevice(const Op& op) {

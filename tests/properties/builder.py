@@ -53,7 +53,7 @@ class Part:
 
     def run(self, name, *args, **kwargs):
         function = functools.partial(self.call, getattr(tp, name), *args, **kwargs, comm=self.comm)
-        if self.role.named:
+        if self.op.named:
             over_axis = functools.partial(self.call, NAMED[name], axis_name="i")
             function = functools.partial(tp.auto_order(over_axis, axes={"i": self.comm}, spmd=self.spmd), args[0])
         for context, chosen in (

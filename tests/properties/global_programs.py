@@ -117,7 +117,7 @@ ARRAY_STEPS = {
     "softmax": lambda x: x + jax.nn.softmax(x, axis=0),
     "gram": lambda x: jnp.sin(x @ (x.T @ x) / ROWS),
     "extremes": lambda x: x * x.max() - x.min(0),
-    "product": lambda x: x * (1 + x / 9).prod(0),
+    "product": lambda x: x * jax.lax.stop_gradient(1 + x / 9).prod(0),  # JAX's derivative would slice the rows
     "positions": lambda x: x + jnp.cos(jnp.arange(ROWS))[:, None] * x[:, ::-1],
     "ravelled": _ravelled,
     "solved": _solved,

@@ -57,6 +57,7 @@ class Op:
     comm: str = "default"
     passive: bool = False
     resend: bool = False  # it stands in a checkpoint of its own, which sends it again
+    named: bool = False  # it is written as one of JAX's collectives
     reduction: str = "SUM"
     root: int = 0  # modulo the size of the group
     counts: tuple = ()  # the rows of each world rank in a `v` form
@@ -95,7 +96,6 @@ class Role:
     form: str = "sendrecv"  # of an exchange; or "split" into send and recv, or "nonblocking"
     wildcard: str = ""  # "source" or "tag"
     buffered: bool = False
-    named: bool = False  # it is written as one of JAX's collectives
     delay: int = 0  # how many later ops of the step it starts before it waits
 
 

@@ -83,6 +83,9 @@ class Drawing:
         fields["reduction"] = self.reduction() if kind in REDUCING else "SUM"
         count = 0 if kind == "barrier" else self.pick([1, 1, 1, 1, 2, 3])
         fields["leaves"] = tuple(self.leaf(kind, fields["reduction"]) for _ in range(count))
+        # JAX's collectives add booleans as integers, and send each leaf by itself.
+        if kind in NAMED and fields["reduction"] == "SUM" and count == 1 and fields["leaves"][0][1] != "bool":
+            fields["named"] = self.one_in(3)
         if kind in ROOTED:
             fields["root"] = self.pick(range(self.size))
         if kind.endswith("v"):
@@ -117,9 +120,6 @@ class Drawing:
             if fields["form"] != "nonblocking" and not self.linear and self.one_in(4):
                 races = any(tag is not None and tag < 100 for tag in op.tags)
                 fields["wildcard"] = "tag" if races else self.pick(["source", "tag"])
-        # JAX's collectives take the leaves one by one, and add booleans as integers.
-        if op.kind in NAMED and op.reduction == "SUM" and len(op.leaves) == 1 and op.leaves[0][1] != "bool":
-            fields["named"] = self.one_in(3)
         if op.kind == "iallreduce" or fields.get("form") == "nonblocking":
             fields["delay"] = self.pick(range(4))
         # A traced source may be a wildcard, so a second dtype follows the first one's match. Neither irecv nor

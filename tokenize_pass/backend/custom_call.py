@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Final, TypeAlias
 
+import jax
 import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -33,7 +34,29 @@ def emit(ctx: mlir.LoweringRuleContext, calls: Sequence[Call], operands: Sequenc
     """
     if len(calls) > 1 and any(not call.is_point_to_point or call.phase is not Phase.WHOLE for call in calls):
         raise ValueError(f"only blocking point-to-point calls form a group, not {[call.name for call in calls]}")
+    if _is_off_the_root(calls[0]):
+        return _without_table(ctx, calls[0], operands)
     results = [block for call in calls for block in (call.gives, STATUS if call.gives_status else None) if block]
+    return _emit(ctx, calls, operands, results)
+
+
+def _is_off_the_root(call: Call) -> bool:
+    return call.root not in (None, TRACED, call.comm.rank) and (call.kind.spec.splits_operand or call.kind.spec.joins_result)
+
+
+def _without_table(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence[Value]) -> list[Value]:
+    """Only the root's table is read or filled. Here XLA need not make it, unless the program uses it."""
+    assert call.result is not None
+    nothing = np.zeros(0, call.result.dtype)
+    if call.kind.spec.splits_operand:
+        return _emit(ctx, [call], [mlir.ir_constant(nothing), *operands[1:]], [call.result])
+    _emit(ctx, [call], operands, [Block(nothing.shape, nothing.dtype)])
+    return [mlir.full_like_aval(ctx, 0, jax.core.ShapedArray(*call.result))]
+
+
+def _emit(
+    ctx: mlir.LoweringRuleContext, calls: Sequence[Call], operands: Sequence[Value], results: Sequence[Block]
+) -> list[Value]:
     words = np.array([word for call in calls for word in _encode(call)], np.int64)
     attributes: dict[str, ir.Attribute] = {"calls": ir.DenseElementsAttr.get(words.data)}
     return _custom_call(
@@ -117,6 +140,7 @@ def _encode(call: Call) -> list[int]:
         reverse=call.reverse,
         derivative=call.derivative,
         buffered=call.buffered,
+        lacks_table=_is_off_the_root(call),
         counts=counts,
     )
 

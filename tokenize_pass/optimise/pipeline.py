@@ -21,6 +21,7 @@ from tokenize_pass.optimise.in_place import in_place
 from tokenize_pass.optimise.inlining import inlined
 from tokenize_pass.optimise.legalise import with_whole_exchanges, without_chain
 from tokenize_pass.optimise.overlap import with_early_starts, with_fences
+from tokenize_pass.optimise.windows import with_windows
 from tokenize_pass.primitives.communication import call_of
 
 
@@ -38,6 +39,7 @@ PASSES: Final = (
     # It costs two copies of each message, and pays only where the network is slow.
     Pass("overlap", default=False, changes_messages=False, run=with_early_starts),
     Pass("in_place", default=True, changes_messages=False, run=in_place),
+    Pass("windows", default=True, changes_messages=False, run=with_windows),
 )
 Passes = tuple[Pass, ...]
 

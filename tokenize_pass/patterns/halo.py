@@ -1,4 +1,4 @@
-"""Pads each rank's block of a grid with its neighbours' cells.
+"""Gives each rank's block of a grid a halo of its neighbours' cells.
 
 The axes take turns, and each sends the halo that the earlier ones have added. That brings the corners with two
 messages an axis, where talking to all neighbours would take 8 in two dimensions and 26 in three.
@@ -6,12 +6,14 @@ messages an axis, where talking to all neighbours would take 8 in two dimensions
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from mpi4py import MPI
 
@@ -21,6 +23,8 @@ from tokenize_pass.ir.call import Communicator, Site
 from tokenize_pass.jax_internals import source_lines
 from tokenize_pass.ops.blocking import sendrecv
 from tokenize_pass.ops.signatures import keeps_type
+from tokenize_pass.optimise.window_forms import FEWEST_CELLS
+from tokenize_pass.optimise.window_primitive import supports
 from tokenize_pass.primitives import packing
 
 # Far from the tags that people choose, and within the range of every MPI.
@@ -38,9 +42,30 @@ def halo_exchange(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any
     Blocks may differ in size, as long as two neighbours' faces match. The transpose adds each halo cell to the cell
     that it is a copy of.
     """
+    return _exchange(x, *_checked("halo_exchange", x, width, comm, layers=0))
+
+
+@keeps_type
+def halo_update(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any:
+    """As `halo_exchange`, for fields whose outer `width` cells are a halo. Cells beyond a wall are left alone."""
+    return _update(x, *_checked("halo_update", x, width, comm, layers=2))
+
+
+def _checked(name: str, x: Any, width: Any, comm: Any, layers: int) -> tuple[Communicator, tuple[int, ...], Site]:
+    """The fields hold `layers` times the width of a halo along each axis, besides their own cells."""
     if not isinstance(comm, MPI.Cartcomm):
-        raise TypeError(f"halo_exchange needs a communicator from Create_cart, not {type(comm).__name__}")
-    return _exchange(x, resolve(comm), _checked_widths(width, comm.ndim), source_lines.calling_site())
+        raise TypeError(f"{name} needs a communicator from Create_cart, not {type(comm).__name__}")
+    known, widths = resolve(comm), _checked_widths(width, comm.ndim)
+    for shape, _ in packing.layout_of(x, "x").leaves:
+        if len(shape) < len(widths):
+            raise ValueError(f"{name} on a grid of {len(widths)} axes got a field of shape {shape}")
+        if any((layers + 1) * cells > length for cells, length in zip(widths, shape, strict=False)):
+            block = f"block of shape {shape}{' without its halo' * bool(layers)}"
+            raise ValueError(
+                f"a halo of width {widths} is wider than this rank's {block}, so it would reach past the nearest "
+                "neighbour. Use a narrower halo, or fewer ranks along that axis."
+            )
+    return known, widths, source_lines.calling_site()
 
 
 def _checked_widths(width: Any, axes: int) -> tuple[int, ...]:
@@ -55,37 +80,78 @@ def _checked_widths(width: Any, axes: int) -> tuple[int, ...]:
     return widths
 
 
-def _check_blocks(x: Any, widths: tuple[int, ...]) -> None:
-    for shape, _ in packing.layout_of(x, "x").leaves:
-        if len(shape) < len(widths):
-            raise ValueError(f"halo_exchange on a grid of {len(widths)} axes got a field of shape {shape}")
-        if any(map(operator.gt, widths, shape)):
-            raise ValueError(
-                f"a halo of width {widths} is wider than this rank's block of shape {shape}, so it would reach past "
-                "the nearest neighbour. Use a narrower halo, or fewer ranks along that axis."
-            )
-
-
-# Compiled as a unit, so that the two directions are grouped outside auto_order too. `spmd` keeps it from opening a
-# chain of its own, and the site is an argument so that a cached trace never names another caller's line.
+# Each is compiled as a unit, so that the two directions are grouped outside auto_order too. `spmd` keeps it from
+# opening a chain of its own, and the site is an argument so that a cached trace never names another caller's line.
 @auto_order(static_argnums=(1, 2, 3), spmd=True)
 def _exchange(x: Any, comm: Communicator, widths: tuple[int, ...], site: Site) -> Any:
-    _check_blocks(x, widths)
+    grid = MPI.Cartcomm(mpi_comm(comm))
+    # Both ways send the same messages, so each rank may choose for itself.
+    if all(field.size >= FEWEST_CELLS and supports(field.dtype) for field in jax.tree.leaves(x)):
+        return _filled(jax.tree.map(lambda field: _with_zeros(field, widths), x), widths, grid, spares_walls=False)
     for axis, width in enumerate(widths):
         if width:
-            x = _pad_axis(x, axis, width, MPI.Cartcomm(mpi_comm(comm)))
+            x = _joined(x, axis, width, grid)
     return x
 
 
-def _pad_axis(x: Any, axis: int, width: int, grid: MPI.Cartcomm) -> Any:
+@auto_order(static_argnums=(1, 2, 3), spmd=True)
+def _update(x: Any, comm: Communicator, widths: tuple[int, ...], site: Site) -> Any:
+    return _filled(x, widths, MPI.Cartcomm(mpi_comm(comm)), spares_walls=True)
+
+
+def _from_neighbours(first: Any, last: Any, axis: int, grid: MPI.Cartcomm) -> tuple[Any, Any]:
+    """The cells before this rank's `first` and after its `last`, which are zeros beyond a wall."""
+    if grid.dims[axis] == 1:
+        return (last, first) if grid.periods[axis] else jax.tree.map(jnp.zeros_like, (last, first))
+    below, above = grid.Shift(axis, 1)
+    before = sendrecv(last, last, below, above, sendtag=_UPWARD_TAG, recvtag=_UPWARD_TAG, comm=grid)
+    return before, sendrecv(first, first, above, below, sendtag=_DOWNWARD_TAG, recvtag=_DOWNWARD_TAG, comm=grid)
+
+
+def _joined(x: Any, axis: int, width: int, grid: MPI.Cartcomm) -> Any:
     first = jax.tree.map(lambda field: lax.slice_in_dim(field, 0, width, axis=axis), x)
     last = jax.tree.map(lambda field: lax.slice_in_dim(field, -width, None, axis=axis), x)
-    below, above = grid.Shift(axis, 1)
-    if grid.dims[axis] > 1:
-        before = sendrecv(last, last, below, above, sendtag=_UPWARD_TAG, recvtag=_UPWARD_TAG, comm=grid)
-        after = sendrecv(first, first, above, below, sendtag=_DOWNWARD_TAG, recvtag=_DOWNWARD_TAG, comm=grid)
-    elif grid.periods[axis]:
-        before, after = last, first
-    else:
-        before = after = jax.tree.map(jnp.zeros_like, first)
+    before, after = _from_neighbours(first, last, axis, grid)
     return jax.tree.map(lambda *parts: lax.concatenate(parts, axis), before, x, after)
+
+
+def _with_zeros(field: Any, widths: tuple[int, ...]) -> Any:
+    padding = [(width, width, 0) for width in widths] + [(0, 0, 0)] * (field.ndim - len(widths))
+    return lax.pad(field, np.zeros((), field.dtype), padding)
+
+
+def _filled(x: Any, widths: tuple[int, ...], grid: MPI.Cartcomm, *, spares_walls: bool) -> Any:
+    margins = [(width, width) for width in widths]  # what a message leaves out at the two ends of each axis
+    for axis, width in enumerate(widths):
+        spared = [spares_walls and peer == MPI.PROC_NULL for peer in grid.Shift(axis, 1)]
+        if width and (grid.dims[axis] > 1 or grid.periods[axis]):
+            x = _filled_along(x, axis, margins, grid, spared if spares_walls and not grid.periods[axis] else None)
+        margins[axis] = width * spared[0], width * spared[1]
+    return x
+
+
+def _filled_along(
+    x: Any, axis: int, margins: Sequence[tuple[int, int]], grid: MPI.Cartcomm, spared: Sequence[bool] | None
+) -> Any:
+    width, _ = margins[axis]
+
+    def corner(field: Any, offset: int) -> list[int]:
+        start = [low for low, _ in margins] + [0] * (field.ndim - len(margins))
+        start[axis] = offset % field.shape[axis]
+        return start
+
+    def layer(field: Any, offset: int) -> Any:
+        start, end = corner(field, offset), list(field.shape)
+        end[: len(margins)] = [length - high for length, (_, high) in zip(end, margins, strict=False)]
+        end[axis] = start[axis] + width
+        return lax.slice(field, start, end)
+
+    def with_layers(field: Any, *arrived: Any) -> Any:
+        for side, (offset, cells) in enumerate(zip((0, -width), arrived, strict=True)):
+            # A select on every rank, so that JAX transforms all ranks' messages alike even without a chain.
+            kept = cells if spared is None else lax.select(spared[side], layer(field, offset), cells)
+            field = lax.dynamic_update_slice(field, kept, corner(field, offset), allow_negative_indices=False)
+        return field
+
+    first, last = (jax.tree.map(functools.partial(layer, offset=offset), x) for offset in (width, -2 * width))
+    return jax.tree.map(with_layers, x, *_from_neighbours(first, last, axis, grid))

@@ -205,7 +205,8 @@ _ELEMENTWISE = """
     lt_to max min mul name ne neg nextafter not or polygamma population_count pow real reduce_precision
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
     sin sinh sqrt square stop_gradient sub tan tanh xor zeta random_bits random_fold_in random_seed random_split
-    random_unwrap random_wrap threefry2x32 tile
+    random_unwrap random_wrap threefry2x32 tile acospi asinpi atan2pi atanpi cospi sinpi tanpi exp2m1 log2p1 fma
+    fmuladd mulhi one_minus_square random_clone stage zeros_like
 """
 _REDUCTIONS = "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin"
 MATRIX_FUNCTIONS = ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve")
@@ -220,7 +221,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_WINDOWS.split(), _windows),
     **dict.fromkeys(_PREFIXES.split(), lambda eqn: _alike(eqn, [eqn.params["axis"]])),
     **dict.fromkeys(("device_put", "optimization_barrier"), _each_to_its_own),
-    **dict.fromkeys(("iota", "empty"), _created),
+    **dict.fromkeys(("iota", "empty", "empty2"), _created),
     **dict.fromkeys(("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), _scatter),
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda eqn: _side_by_side(eqn, eqn.invars, eqn.outvars[0], eqn.params["dimension"]),

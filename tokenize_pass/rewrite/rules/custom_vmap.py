@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
@@ -25,7 +24,7 @@ def _custom_vmap(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threa
 
     def batched(size: int, mapped: list[Any], token: Any, inputs: list[Any]) -> tuple[Any, Any]:
         if not any(mapped[1]):  # only the chain is batched, and the user's rule expects an argument that is
-            results = jax.vmap(functools.partial(plain, inputs=inputs))(token)
+            results = jax.vmap(plain, (0 if mapped[0] else None, None), axis_size=size)(token, inputs)
             return results, jax.tree.map(lambda _: True, results)
         flags: list[bool] = []
 
