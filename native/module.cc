@@ -6,6 +6,8 @@
 #include <array>
 #include <mutex>
 
+#include "arrays/packing.h"
+#include "arrays/windows.h"
 #include "base/byte_range.h"
 #include "base/tags.h"
 #include "cuda/cuda_staging.h"
@@ -17,7 +19,6 @@
 #include "monitor/watchdog.h"
 #include "mpi/outbox.h"
 #include "mpi/reducers.h"
-#include "windows.h"
 
 namespace tokenize_pass {
 namespace {
@@ -108,6 +109,7 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("fence_handler", [] { return py::capsule(FenceHandler()); });
   module.def("window_handler", [] { return py::capsule(WindowHandler()); });
+  module.def("pack_handler", [] { return py::capsule(PackHandler()); });
   module.def("load_mpi", LoadMpi);
   module.def("max_tag", MaxUserTag);
   module.def("add_communicator", [](std::uintptr_t handle, std::uintptr_t side, std::string name, int rank,

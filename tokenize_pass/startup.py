@@ -10,7 +10,7 @@ from tokenize_pass.axes import collectives
 from tokenize_pass.backend import communicators, library
 from tokenize_pass.compat import _takeover
 from tokenize_pass.jax_internals import effect, patches, source_lines, versions
-from tokenize_pass.optimise.pipeline import chosen_passes, optimise
+from tokenize_pass.optimise.pipeline import chosen_passes, for_lowering
 from tokenize_pass.primitives import derivatives, recomputation
 from tokenize_pass.primitives.communication import calls_in
 from tokenize_pass.rewrite import guards, inner_derivatives, interpreter, mark_review, solve_cotangents
@@ -26,7 +26,7 @@ from tokenize_pass.runtime import dispatch, eager, lookout, shutdown
 from tokenize_pass.view import primitive as view
 
 HOOKS = patches.Hooks(
-    prepare_for_lowering=lambda jaxpr: optimise(_takeover.refuse_two_orders(jaxpr)),
+    prepare_for_lowering=lambda jaxpr: for_lowering(_takeover.refuse_two_orders(jaxpr)),
     refuse_batched_predicate=guards.refuse_batched_predicate,
     refuse_hoisting=guards.refuse_hoisting,
     warn_of_replay=guards.warn_of_replay,

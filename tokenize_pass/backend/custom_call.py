@@ -41,7 +41,9 @@ def emit(ctx: mlir.LoweringRuleContext, calls: Sequence[Call], operands: Sequenc
 
 
 def _is_off_the_root(call: Call) -> bool:
-    return call.root not in (None, TRACED, call.comm.rank) and (call.kind.spec.splits_operand or call.kind.spec.joins_result)
+    return call.root not in (None, TRACED, call.comm.rank) and (
+        call.kind.spec.splits_operand or call.kind.spec.joins_result
+    )
 
 
 def _without_table(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence[Value]) -> list[Value]:

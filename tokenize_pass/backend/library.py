@@ -23,6 +23,7 @@ from tokenize_pass.jax_internals.versions import refusal_of_handler, release
 TARGET: Final = "tokenize_pass_mpi"
 FENCE_TARGET: Final = "tokenize_pass_fence"
 WINDOW_TARGET: Final = "tokenize_pass_window"
+PACK_TARGET: Final = "tokenize_pass_pack"
 _TRIAL_TARGET: Final = "tokenize_pass_trial"
 REPORT_AFTER_SECONDS: Final = 60.0
 _BUFFER_MIB: Final = 256
@@ -124,6 +125,7 @@ def refuse_unfit_build(handler: object) -> None:
 def register_handlers() -> None:
     refuse_unfit_build(_native.fence_handler())
     jax.ffi.register_ffi_target(WINDOW_TARGET, _native.window_handler(), platform="cpu")
+    jax.ffi.register_ffi_target(PACK_TARGET, _native.pack_handler(), platform="cpu")
     for platform, handler in _native.handlers().items():
         jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
         jax.ffi.register_ffi_target(FENCE_TARGET, _native.fence_handler(), platform=platform)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax._src import callback, config, core, debugging, dispatch, effects, ffi
+from jax._src import array, callback, config, core, debugging, dispatch, effects, ffi
 from jax._src.interpreters import mlir
 
 from tokenize_pass.jax_internals.jaxprs import Jaxpr
@@ -19,6 +19,7 @@ class Communication(core.Effect):
 
 
 EFFECT = Communication()
+Array = array.ArrayImpl
 
 
 def register_effect() -> None:
@@ -67,15 +68,15 @@ def runtime_tokens() -> dict[Any, Any]:
     return dispatch.runtime_tokens.current_tokens
 
 
-def new_runtime_token(array: Any) -> Any:
-    return refill_runtime_token(core.Token(array), array)
+def new_runtime_token(output: Any) -> Any:
+    return refill_runtime_token(core.Token(output), output)
 
 
-def refill_runtime_token(token: Any, array: Any) -> Any:
+def refill_runtime_token(token: Any, output: Any) -> Any:
     """Makes it stand for a `bool[0]` output, which is uncommitted so as not to pin later calls to its device."""
-    if array._committed:
-        array = type(array)(array.aval, array.sharding, [array], committed=False, _skip_checks=True)
-    token._buf = array
+    if output._committed:
+        output = type(output)(output.aval, output.sharding, [output], committed=False, _skip_checks=True)
+    token._buf = output
     return token
 
 
@@ -95,7 +96,19 @@ def lower_with_own_xla_token(ctx: mlir.LoweringRuleContext, jaxpr: Jaxpr, operan
         tokens_in=mlir.TokenSet.create([EFFECT]),
         tokens_out=None,
     )
-    return mlir.lower_fun(lambda *args: core.eval_jaxpr(jaxpr, (), *args))(inner, *operands)  # type: ignore[no-any-return]
+    return lower_in_line(inner, *operands, body=jaxpr)
+
+
+def lower_in_line(ctx: mlir.LoweringRuleContext, *operands: Any, body: Jaxpr) -> Sequence[Any]:
+    return mlir.lower_fun(lambda *args: core.eval_jaxpr(body, (), *args))(ctx, *operands)  # type: ignore[no-any-return]
+
+
+def lower_as_function(ctx: mlir.LoweringRuleContext, *operands: Any, body: Jaxpr) -> Sequence[Any]:
+    """A call that XLA leaves as it is. `body` communicates."""
+    results = mlir.core_call_lowering(ctx, *operands, name="section", call_jaxpr=body)
+    call = ctx.tokens_out.get(EFFECT).owner  # type: ignore[union-attr]
+    call.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute({"inlineable": "false"})
+    return results  # type: ignore[no-any-return]
 
 
 def pass_xla_token_on(ctx: mlir.LoweringRuleContext, token: Any) -> None:

@@ -43,6 +43,11 @@ def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
     return changed if inner is jaxpr else ClosedJaxpr(changed, jaxpr.consts)
 
 
+def part_of(whole: Jaxpr, inputs: Sequence[Var], eqns: Sequence[Equation], outputs: Sequence[Var]) -> Jaxpr:
+    effects = {effect for eqn in eqns for effect in eqn.effects}
+    return core.Jaxpr([], inputs, outputs, eqns, effects, whole.debug_info.with_unknown_names())
+
+
 def made_by(tracer: Any, primitive: core.Primitive) -> bool:
     return getattr(getattr(tracer, "parent", None), "primitive", None) is primitive
 

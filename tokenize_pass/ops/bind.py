@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 from mpi4py import MPI
 
-from tokenize_pass.ir.call import Block, Call, Communicator, Reduction
+from tokenize_pass.ir.call import Block, Call, Communicator, Reduction, Site
 from tokenize_pass.ir.kinds import Kind
 from tokenize_pass.jax_internals import effect, source_lines
 from tokenize_pass.ops import validation
@@ -137,12 +139,31 @@ def _bind(call: Call, envelope: Any, x: Any, like: Layout | None, anchors: Seque
     return collective(call, envelope, x)
 
 
-def _eager_op(description: tuple[Any, ...], like: Layout | None, envelope: Any, x: Any) -> Any:
-    kind, *fields = description
-    return _bind(_in_context(kind, **dict(fields)), envelope, x, like, ())
+@dataclasses.dataclass(frozen=True, eq=False)
+class _EagerOp:
+    """There is one for each description, since `jax.jit` compares its static arguments in every call."""
+
+    kind: Kind
+    fields: tuple[tuple[str, Any], ...]
+    like: Layout | None
 
 
-_run_eager_op = Dispatcher(_eager_op, static_argnums=(0, 1))
+_the_eager_op = functools.cache(_EagerOp)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(
+    kind: Kind, comm: Communicator, site: Site, addresses: Any, details: Any, like: Layout | None
+) -> tuple[_EagerOp, Any]:
+    fields, envelope = envelopes.of_values(dict(addresses), site, comm)
+    return _the_eager_op(kind, (*fields.items(), *details), like), envelope
+
+
+def _eager_op(op: _EagerOp, envelope: Any, x: Any) -> Any:
+    return _bind(_in_context(op.kind, **dict(op.fields)), envelope, x, op.like, ())
+
+
+_run_eager_op = Dispatcher(_eager_op, static_argnums=(0,))
 
 
 def run_op(
@@ -152,10 +173,10 @@ def run_op(
     layout = packing.layout_of(like, "like") if "source" in addresses else None
     if not effect.is_outermost():
         return _bind(*describe(kind, comm, addresses, **details), x, layout, anchors_of(like))
-    checked = {field: validation.checked_address(field, value, comm) for field, value in addresses.items()}
-    fields, envelope = envelopes.of_values(checked, source_lines.calling_site(), comm)
+    checked = tuple([(field, validation.checked_address(field, value, comm)) for field, value in addresses.items()])
+    op, envelope = _prepared(kind, comm, source_lines.calling_site(), checked, tuple(details.items()), layout)
     try:
-        return run_compiled(_run_eager_op, (kind, *fields.items(), *details.items()), layout, envelope, x)
+        return run_compiled(_run_eager_op, op, envelope, x)
     except (TypeError, OverflowError):
         packing.layout_of(x, "x")  # has the better words for what is no array, but would slow every call down
         raise

@@ -21,6 +21,8 @@ from tokenize_pass.optimise.in_place import in_place
 from tokenize_pass.optimise.inlining import inlined
 from tokenize_pass.optimise.legalise import with_whole_exchanges, without_chain
 from tokenize_pass.optimise.overlap import with_early_starts, with_fences
+from tokenize_pass.optimise.packing import with_native_packing
+from tokenize_pass.optimise.sections import in_sections, section_p
 from tokenize_pass.optimise.windows import with_windows
 from tokenize_pass.primitives.communication import call_of
 
@@ -40,6 +42,7 @@ PASSES: Final = (
     Pass("overlap", default=False, changes_messages=False, run=with_early_starts),
     Pass("in_place", default=True, changes_messages=False, run=in_place),
     Pass("windows", default=True, changes_messages=False, run=with_windows),
+    Pass("pack", default=True, changes_messages=False, run=with_native_packing),
 )
 Passes = tuple[Pass, ...]
 
@@ -67,6 +70,16 @@ def optimise(jaxpr: Jaxpr, passes: Passes | None = None) -> Jaxpr:
     if passes not in variants:
         variants[passes] = _optimise_body(jaxpr, passes, carried=())
     return variants[passes]
+
+
+def for_lowering(jaxpr: Jaxpr) -> Jaxpr:
+    """Optimised, and cut into sections if it is long."""
+    optimised = optimise(jaxpr)
+    inner = jaxprs.unclosed(optimised)
+    if len(eqns := list(in_sections(inner, inner.eqns))) == len(inner.eqns):
+        return optimised
+    _finished.update(eqn.params["body"] for eqn in eqns if eqn.primitive is section_p)
+    return jaxprs.with_equations(optimised, eqns)
 
 
 def _after(passes: Iterable[Pass], eqns: list[Equation], body: Body) -> list[Equation]:

@@ -111,6 +111,9 @@ def window_of(eqn: Equation) -> Window | None:
 
 def placed(window: Window, whole: Sequence[int], indices: Sequence[Any]) -> tuple[Any, Any]:
     """The start, moved inside the array as XLA would move it, and whether the window is left out."""
-    wanted = jnp.stack([jnp.asarray(index) for index in window.start(*indices)])
-    start = jnp.clip(wanted, 0, np.subtract(whole, window.shape))
-    return start.astype(np.int32), jnp.any(start != wanted) & window.drops
+    is_static = all(isinstance(index, Literal) for index in window.indices)
+    arrays: Any = np if is_static else jnp
+    given = [np.asarray(index.val) for index in window.indices] if is_static else indices
+    wanted = arrays.asarray(window.start(*given))
+    start = arrays.clip(wanted, 0, np.subtract(whole, window.shape))
+    return start.astype(np.int32), window.drops and arrays.any(start != wanted)

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ class _LastCall:
     is_array: bool = False  # a call with other effects leaves one of JAX's own tokens, which no jit can take
 
 
+_NEVER_CHANGE = frozenset({effect.Array, float, int, type(None)})
 _last = _LastCall()
 _lock = threading.RLock()
 
@@ -155,6 +157,7 @@ class Dispatcher:
         def outermost(_tokenize_pass_completion: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             return with_effect_hidden(lambda: function(*args, **kwargs), _tokenize_pass_completion)
 
+        self._leading_static = next(position for position in itertools.count() if position not in static_argnums)
         source_lines.named_after(function, outermost)
         completion, *_ = inspect.signature(outermost).parameters.values()
         parameters = [completion, *inspect.signature(function).parameters.values()]
@@ -186,7 +189,8 @@ class Dispatcher:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any = None) -> Any:
         """Every microsecond here shows in a small call, so the usual case does as little as it can."""
-        args, kwargs = with_own_copies(args, kwargs)
+        if kwargs or not _NEVER_CHANGE.issuperset(map(type, args[self._leading_static :])):
+            args, kwargs = with_own_copies(args, kwargs)
         if effect.checks_results():
             # With the effect in view, JAX can be kept from running the function a second time.
             return run_in_order(lambda: self._showing_effect(*args, **kwargs))

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from tokenize_pass.jax_internals import effect, jaxprs
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Jaxpr
-from tokenize_pass.optimise.pipeline import optimise
+from tokenize_pass.optimise.pipeline import for_lowering
 
 boundary_p = Primitive("effect_boundary")
 boundary_p.multiple_results = True
@@ -28,7 +28,7 @@ def _bind(completion: Any, closed: Jaxpr, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, completion: Any, *args: Any, program: Jaxpr) -> list[Any]:
-    return [completion, *effect.lower_with_own_xla_token(ctx, optimise(program), args)]
+    return [completion, *effect.lower_with_own_xla_token(ctx, for_lowering(program), args)]
 
 
 boundary_p.def_abstract_eval(lambda completion, *args, program: [completion, *(var.aval for var in program.outvars)])

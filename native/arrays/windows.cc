@@ -1,4 +1,4 @@
-#include "windows.h"
+#include "arrays/windows.h"
 
 #include <cstddef>
 #include <cstdint>
