@@ -1,6 +1,7 @@
 """Whole time steps on a periodic grid of two ranks by one, with each way to get a halo.
 
-A way has `pad`, which gives a field with its halo, and `store`, which makes the next field from new inner cells.
+A way has `pad`, which gives fields with their halos, and `store`, which makes the next field from new inner cells.
+`prepare` and `cells` convert from and to a field without a halo.
 """
 
 import functools
@@ -65,6 +66,20 @@ class HaloExchange:
     prepare = cells
 
 
+class Concatenated(HaloExchange):
+    """What `halo_exchange` does with a small field."""
+
+    def __init__(self, library):
+        self.swap = library.swap
+
+    def pad(self, fields):
+        def grow(u):
+            u = jnp.concatenate([self.swap(u[-1:]), u, self.swap(u[:1])])
+            return jnp.concatenate([u[:, -1:], u, u[:, :1]], 1)
+
+        return jax.tree.map(grow, fields)
+
+
 class NoCommunication(HaloExchange):
     def pad(self, fields):
         return jax.tree.map(lambda u: jnp.pad(u, 1), fields)
@@ -110,6 +125,9 @@ def seismic(library, way, steps):
         return way.cells(library.repeat(steps, step, (start, start))[1])
 
     return run
+
+
+APPLICATIONS = {"heat": heat, "shallow water": shallow_water, "seismic": seismic}
 
 
 def program(library, *, application, way, steps, adjoint):

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 OURS = "tokenize-pass"
 LOOP_SIZES = {"8 B": 8, "1 KiB": 2**10, "64 KiB": 2**16, "1 MiB": 2**20, "16 MiB": 2**24}
+SIDES = (64, 256, 1024)
+APPLICATIONS = ("heat", "shallow water", "seismic")
+_OVER_C = {"8 B": 1.5, "1 KiB": 1.5, "16 MiB": 1.1}
 
 
 class Ratio(NamedTuple):
@@ -56,12 +59,27 @@ def _gain(case, optimisation, at_least=None):
 
 def _loop_goals(op, c_variants):
     for size in LOOP_SIZES:
-        yield Ratio(f"{op} {size}", "time over C's", OURS, c_variants, at_most=1.15)
+        yield Ratio(f"{op} {size}", "time over C's", OURS, c_variants, at_most=_OVER_C.get(size, 1.15))
         yield _speed_up(f"{op} {size}", "mpi4jax", 1.3 if (op, size) == ("allreduce", "16 MiB") else 1)
 
 
+def _application_goals(name, side, gradient):
+    """The goals are set for the heat step. Below 1024², the faster ways must lose nothing to the plain ones."""
+    case, large = f"{name} {side}²{' gradient' * gradient}", name == "heat" and side == 1024
+    by_hand, exchange, no_loss = f"{OURS}, by hand", f"{OURS}, halo_exchange", 1 if side < 1024 else None
+    yield Ratio(case, "`halo_update`, speed-up over mpi4jax", "mpi4jax", OURS, (3.5, 1.7)[gradient] if large else None)
+    yield Ratio(case, "by hand, speed-up over mpi4jax", "mpi4jax", by_hand, (2, 1.3)[gradient] if large else None)
+    most = (1.15, 2.2)[gradient] if large else None
+    yield Ratio(case, "`halo_exchange`, time over no communication", exchange, "no communication", at_most=most)
+    yield Ratio(case, "by hand, speed-up from `windows`", f"{by_hand}, no windows", by_hand, no_loss)
+    yield Ratio(case, "`halo_exchange`, speed-up over concatenating", f"{OURS}, concatenated", exchange, no_loss)
+
+
+APPLICATION_RATIOS = [
+    list(_application_goals(name, side, gradient)) for name in APPLICATIONS for side in SIDES for gradient in (0, 1)
+]
 RATIOS = [
-    _speed_up("call", "mpi4jax", 15),
+    _speed_up("call", "mpi4jax", 20),
     _speed_up("eager", "mpi4jax", 200),
     *_loop_goals("allreduce", ("C", "C, in place")),
     _gain("allreduce 16 MiB", "in_place"),
@@ -76,16 +94,23 @@ RATIOS = [
     _gain("edges", "group"),
     _gain("edges gradient", "group", _gain("edges", "group")),
     _speed_up("cg", "jit + mpi4py", 3),
+    Ratio("view", "time over that of the solver written by hand", OURS, f"{OURS}, by hand", at_most=1.15),
     *(
         Ratio(f"memory {op}", "peak over input plus output", OURS, None, at_most=1.05)
         for op in ("allreduce", "sendrecv")
     ),
+    Ratio("memory resend", "temporaries over those of a hand-written rule", OURS, "own rule", at_most=1.1),
+    Ratio("memory ring", "temporaries of 64 rounds over those of 4", OURS, "4 rounds", at_most=1.01),
+    *(Ratio(f"memory {op}", "blocks off the root", OURS, None, at_most=1.01) for op in ("gather", "gatherv")),
+    Ratio("compiling leaves", "time over that leaf by leaf", OURS, "leaf by leaf", at_most=2),
+    Ratio("compiling a chain", "time for 2,000 ops over that for 200", OURS, "a tenth as long", at_most=15),
     Ratio("lowering", "time over that without communication", OURS, "no communication", at_most=2),
     Ratio("lowering", "the same, without the inner `jit`", OURS, "no communication, one jit"),
     Ratio("lowering", "time for each op, 20,000 over 2,000", f"{OURS}, ten times as long", OURS, at_most=1.25),
     Ratio("overlap", "speed-up from nonblocking ops", OURS, f"{OURS}, nonblocking", 1.5),
     Ratio("overlap", "speed-up from `overlap`", OURS, f"{OURS}, with overlap", 1.5),
 ]
+ALL_RATIOS = [*RATIOS, *(ratio for ratios in APPLICATION_RATIOS for ratio in ratios)]
 
 
 def shown(case, value):

@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 import jax
-from goals import RATIOS, shown
+from goals import ALL_RATIOS, shown
 from libraries import WORLD, Gloo
 from mpi4py import MPI
 from rows import ROWS
 from timing import Effort, seconds
 
-WITH_GLOO = {"call", "allreduce", "sendrecv", "pytree", "halo", "cg"}
+WITH_GLOO = {"call", "allreduce", "sendrecv", "pytree", "halo", "cg", "applications"}
 
 
 def say(text=""):
@@ -104,10 +104,10 @@ def main():
             cases[case] = samples
             show_case(case, samples)
 
-    say(f"\n{'case':<20}{'ratio':<40}{'goal':<16}measured")
-    for ratio in RATIOS:
+    say(f"\n{'case':<30}{'ratio':<52}{'goal':<16}measured")
+    for ratio in ALL_RATIOS:
         if ratio.case in cases:
-            say(f"{ratio.case:<20}{ratio.meaning:<40}{ratio.goal():<16}{ratio.verdict(cases)}")
+            say(f"{ratio.case:<30}{ratio.meaning:<52}{ratio.goal():<16}{ratio.verdict(cases)}")
     if WORLD.rank == 0:
         path = save(arguments.results, cases, arguments.tiny)
         say(f"\nAll results were right. {time.perf_counter() - start:.0f} s. The samples are in {path}.")

@@ -1,6 +1,7 @@
 """The measurements. A row yields its cases, each as a name and the samples of every contender."""
 
 import ctypes
+import functools
 import gc
 import re
 import statistics
@@ -10,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import programs
-from goals import LOOP_SIZES
+from goals import LOOP_SIZES, OURS
 from libraries import (
     PEER,
     WORLD,
@@ -26,6 +27,7 @@ from libraries import (
     c_call,
 )
 from timing import Contender, check, checked, expected, inputs, interleaved, seconds, unchecked
+from whole_programs import applications, resend, tables, view
 
 # A sum over two ranks doubles its input. From this scale, 999 steps stay within float64's normal range.
 SCALE = 2.0**-500
@@ -163,6 +165,26 @@ def lowering(effort):
     yield "lowering", samples
 
 
+def compiling(effort):
+    """From tracing to the compiled program."""
+    many = 20 if effort.tiny else 1000
+    x = inputs(16)[WORLD.rank]
+
+    def contender(name, make_program, argument):
+        return Contender(name, lambda: jax.jit(TokenizePass().compile(make_program())).lower(argument).compile())
+
+    def chain(length):
+        return lambda: lambda x: functools.reduce(lambda x, _: TokenizePass().allreduce(x) / 2, range(length), x)
+
+    allreduce, once = TokenizePass().allreduce, effort._replace(rounds=min(effort.rounds, 3), sample_seconds=0)
+    whole = contender(OURS, lambda: lambda leaves: allreduce(leaves), [x] * many)  # noqa: PLW0108
+    apart = contender("leaf by leaf", lambda: lambda leaves: list(map(allreduce, leaves)), [x] * many)
+    yield "compiling leaves", interleaved([whole, apart], once)
+    chains = [contender(OURS, chain(2 * many), x), contender("a tenth as long", chain(many // 5), x)]
+    yield "compiling a chain", interleaved(chains, once)
+    jax.clear_caches()
+
+
 def overlap(effort):
     """Sizes the grid so that a step's local work takes as long as its exchange. delayed_link.sh runs it."""
     width, steps = 256, 3 if effort.tiny else 51
@@ -216,5 +238,8 @@ def memory(effort):
 
 ROWS = {
     row.__name__: row
-    for row in (call, eager, allreduce, sendrecv, pytree, fusion, halo, edges, cg, memory, lowering, overlap)
+    for row in (
+        *(call, eager, allreduce, sendrecv, pytree, fusion, halo, edges, cg, view, applications),
+        *(memory, resend, tables, lowering, compiling, overlap),
+    )
 }

@@ -9,4 +9,4 @@ python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("mp
     bash "$benchmarks/../tests/harness/install_mpi4jax.sh"
 
 read -ra rows <<<"${ROWS:-}"
-exec timeout --foreground 1800 mpiexec -n 2 --bind-to core python "$benchmarks/measure.py" "${rows[@]}" "$@"
+exec timeout --foreground 3600 mpiexec -n 2 --bind-to core python "$benchmarks/measure.py" "${rows[@]}" "$@"

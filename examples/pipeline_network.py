@@ -2,11 +2,13 @@
 
     mpiexec -n 4 python examples/pipeline_network.py
 
-Only the forward pass is written here. Its transpose sends the cotangents of the microbatches back down the pipeline,
-and sums each layer's gradient over the pipelines.
+Only the forward pass of a stage is written here. Its transpose sends a microbatch's cotangent back down the pipeline.
+With "gpipe", `jax.grad` runs all forward passes and then all backward ones. With "1f1b", a stage takes them in turn,
+so it keeps the activations of no more microbatches than there are stages.
 """
 
 import argparse
+import collections
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,7 @@ world = MPI.COMM_WORLD
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
 parser.add_argument("--small", action="store_true", help="a short run")
 parser.add_argument("--pipelines", type=int, default=MPI.Compute_dims(world.size, 2)[1], help="must divide the ranks")
+parser.add_argument("--schedule", choices=["1f1b", "gpipe"], default="1f1b")
 args = parser.parse_args()
 if args.pipelines < 1 or world.size % args.pipelines:
     parser.error(f"{world.size} ranks cannot form {args.pipelines} pipelines of equal length")
@@ -52,21 +55,35 @@ def batch(step):
     return x, np.sin(np.roll(x, 1, axis=-1))
 
 
-@tp.auto_order
-def loss(layer, inputs, targets):
+def microbatch(layer, x, target):
+    """This rank's term of the loss."""
+    if stage > 0:
+        x = tp.recv(x, stage - 1, comm=pipeline)
+    x = apply_layer(layer, x)
+    if stage == STAGES - 1:
+        return jnp.mean((x - target) ** 2) / (MICROBATCHES * PIPELINES)
+    tp.send(x, stage + 1, comm=pipeline)  # and on to the next microbatch, while the later stages work
+    return jnp.zeros(())
+
+
+@jax.value_and_grad
+def gpipe(layer, inputs, targets):
     layer = tp.replicate(layer, comm=same_stage)
+    return tp.allreduce(lax.map(lambda pair: microbatch(layer, *pair), (inputs, targets)).sum(), replicated=True)
 
-    def microbatch(pair):
-        x, target = pair
-        if stage > 0:
-            x = tp.recv(x, stage - 1, comm=pipeline)
-        x = apply_layer(layer, x)
-        if stage == STAGES - 1:
-            return jnp.mean((x - target) ** 2)
-        tp.send(x, stage + 1, comm=pipeline)  # and on to the next microbatch, while the later stages work
-        return 0.0
 
-    return tp.allreduce(jnp.mean(lax.map(microbatch, (inputs, targets))), replicated=True) / PIPELINES
+def one_forward_one_backward(layer, inputs, targets):
+    ahead = STAGES - 1 - stage  # the forward passes that this stage runs before its first backward one
+    pullbacks, value, gradient = collections.deque(), 0, jax.tree.map(jnp.zeros_like, layer)
+    for turn in range(MICROBATCHES + ahead):
+        if turn < MICROBATCHES:
+            with tp.buffered():  # or this send and the next stage's backward send would wait for each other
+                term, pullback = jax.vjp(microbatch, layer, inputs[turn], targets[turn])
+            value += term
+            pullbacks.append(pullback)
+        if turn >= ahead:
+            gradient = jax.tree.map(jnp.add, gradient, pullbacks.popleft()(1.0)[0])
+    return tp.allreduce(value), tp.allreduce(gradient, comm=same_stage)
 
 
 def one_process_loss(layers, x, targets):
@@ -75,9 +92,9 @@ def one_process_loss(layers, x, targets):
     return jnp.mean((x - targets) ** 2)
 
 
-def training_step(loss):
+def training_step(loss_and_gradient):
     def step(weights, state, inputs, targets):
-        value, gradient = jax.value_and_grad(loss)(weights, inputs, targets)
+        value, gradient = loss_and_gradient(weights, inputs, targets)
         updates, state = optimiser.update(gradient, state)
         return optax.apply_updates(weights, updates), state, value
 
@@ -86,7 +103,7 @@ def training_step(loss):
 
 if world.rank == 0:
     print(f"{PIPELINES} pipeline(s) of {STAGES} stage(s), each with {MICROBATCHES} microbatches a step", flush=True)
-train = tp.auto_order(training_step(loss))
+train = tp.auto_order(training_step(gpipe if args.schedule == "gpipe" else one_forward_one_backward))
 layer = initial_layer(stage)
 state = optimiser.init(layer)
 for step in range(STEPS):
@@ -97,7 +114,7 @@ for step in range(STEPS):
 
 trained = world.gather(jax.device_get(layer))
 if world.rank == 0:
-    train = jax.jit(training_step(one_process_loss))
+    train = jax.jit(training_step(jax.value_and_grad(one_process_loss)))
     layers = [initial_layer(stage) for stage in range(STAGES)]
     state = optimiser.init(layers)
     for step in range(STEPS):

@@ -3,7 +3,7 @@
     mpiexec -n 4 python examples/seismic_inversion.py
 
 Each rank holds one block of a 2-D grid. Only the forward wave equation is written here: `jax.grad` derives the
-adjoint run, with its messages.
+adjoint run, with its messages. optax's L-BFGS runs unchanged on the whole model, in a global view.
 """
 
 import argparse
@@ -22,8 +22,9 @@ parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
 parser.add_argument("--small", action="store_true", help="a coarse run of a few seconds")
 parser.add_argument("--picture", default="seismic_inversion.png", help="where to save the result")
 args = parser.parse_args()
-CELLS, SHOTS, SEGMENTS, ITERATIONS = (29, 4, 5, 12) if args.small else (71, 8, 12, 60)
+CELLS, SHOTS, SEGMENTS, ITERATIONS = (29, 4, 5, 8) if args.small else (71, 8, 12, 30)
 SEGMENT_STEPS, DT, PERIOD = 16, 0.5, 10.0  # in units where a cell and the background speed are 1
+STEP = 0.3  # the change in speed that a unit of the model stands for, which keeps the first trial stable
 
 grid = MPI.COMM_WORLD.Create_cart(MPI.Compute_dims(MPI.COMM_WORLD.size, 2), periods=(False, False))
 block = np.ix_(*(np.array_split(np.arange(CELLS), parts)[i] for parts, i in zip(grid.dims, grid.coords, strict=True)))
@@ -71,20 +72,31 @@ def record_block(speed):
     return record(speed, block, lambda field: tp.halo_exchange(field, 1, grid))
 
 
-@tp.auto_order
-def misfit(speed, observed):
-    return tp.allreduce(jnp.sum((record_block(speed) - observed) ** 2), replicated=True, comm=grid)
+cells = tp.Partition(background[block].size, comm=grid)  # the model is one long vector, block after block
 
 
-misfit_and_gradient = tp.auto_order(jax.value_and_grad(misfit))
-optimiser = optax.adam(optax.cosine_decay_schedule(0.012, ITERATIONS), b1=0.7)
+@tp.global_view
+def invert(observed):
+    """The recovered block, and the misfit and this block of its gradient before each iteration."""
 
+    def own(model):
+        return cells.block(model).reshape(background[block].shape)
 
-@jax.jit
-def improve(speed, state, gradient):
-    """Adam treats each cell alone, so every rank updates its own block."""
-    updates, state = optimiser.update(gradient * unknown[block], state)
-    return optax.apply_updates(speed, updates), state
+    def speed(model):
+        return background[block] + STEP * unknown[block] * own(model)
+
+    def misfit(model):
+        return tp.allreduce(jnp.sum((record_block(speed(model)) - observed) ** 2), replicated=True, comm=grid)
+
+    def improve(carry, _):
+        model, state = carry
+        value, gradient = optax.value_and_grad_from_state(misfit)(model, state=state)
+        change, state = optimiser.update(gradient, state, model, value=value, grad=gradient, value_fn=misfit)
+        return (model + change, state), (value, own(gradient) / STEP)
+
+    optimiser, start = optax.lbfgs(), cells.join(jnp.zeros(background[block].size))
+    (model, _), history = lax.scan(improve, (start, optimiser.init(start)), length=ITERATIONS)
+    return speed(model), *history
 
 
 def assembled(field):
@@ -103,7 +115,7 @@ def check_against_one_process(value, gradient):
 
     expected_value, expected = jax.jit(jax.value_and_grad(whole_misfit))(background)
     np.testing.assert_allclose(value, expected_value, rtol=1e-3)
-    np.testing.assert_allclose(gradient, expected, atol=1e-3 * abs(expected).max())
+    np.testing.assert_allclose(gradient, expected * unknown, atol=1e-3 * abs(expected).max())
     print("The misfit and its gradient match one-process JAX.", flush=True)
 
 
@@ -121,20 +133,10 @@ def save_picture(recovered, misfits):
     figure.savefig(args.picture, dpi=80)
 
 
-observed = record_block(hidden[block])
-speed = background[block]
-state, misfits = optimiser.init(speed), []
-for iteration in range(ITERATIONS):
-    value, gradient = misfit_and_gradient(speed, observed)
-    speed, state = improve(speed, state, gradient)
-    misfits.append(float(value))
-    if iteration == 0:
-        first_gradient = assembled(gradient)
-    if grid.rank == 0 and iteration % 5 == 0:
-        print(f"iteration {iteration:2}: misfit {value:.3e}", flush=True)
-
-recovered = assembled(speed)
+speed, misfits, gradients = invert(record_block(hidden[block]))
+recovered, first_gradient = assembled(speed), assembled(gradients[0])
 if grid.rank == 0:
+    print("misfit:", *(f"{value:.2e}" for value in misfits[::5]), flush=True)
     check_against_one_process(misfits[0], first_gradient)
     save_picture(recovered, misfits)
     error = np.linalg.norm(recovered - hidden) / np.linalg.norm(background - hidden)

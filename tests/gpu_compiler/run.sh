@@ -11,7 +11,7 @@ PATH=$(cd "$venv" && pwd)/bin:$PATH
 
 # The compiler needs ptxas and libdevice, but none of CUDA's large libraries.
 pip install --quiet {jax,jaxlib,jax-cuda13-plugin,jax-cuda13-pjrt}=="$jax" nvidia-cuda-nvcc \
-    scikit-build-core pybind11 cmake ninja mpich mpi4py pytest hypothesis optax matplotlib scipy
+    scikit-build-core pybind11 cmake ninja mpich mpi4py pytest hypothesis optax optimistix flax matplotlib scipy
 pip install --quiet --no-build-isolation --force-reinstall --no-deps .
 
 [ $# -gt 0 ] || set -- tests/gpu_compiler

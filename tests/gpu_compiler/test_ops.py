@@ -1,5 +1,7 @@
 """Every op, and the programs on which XLA's fusion of slices would abort."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -36,7 +38,32 @@ def test_halo_exchange(shape):
     grid = MPI.COMM_WORLD.Create_cart([3, 1, 1][: len(shape)], periods=[True] * len(shape))
     program = with_gradient(lambda x: tp.halo_exchange(x, 1, grid))
     assert require_same_calls(program, np.ones(shape, np.float32)) >= 2
+    program = with_gradient(lambda x: tp.halo_update(x, 1, grid))
+    assert require_same_calls(program, np.ones((*shape, 16), np.float32)) >= 2
     grid.Free()
+
+
+@pytest.mark.ranks(3, timeout=300)
+def test_irregular_data_named_axes_and_a_global_view():
+    rows = tp.Partition(4)
+    ghosts = rows.ghosts([0, 5, 11, 5])
+
+    @tp.global_view(axes={"i": None})
+    def program(x):
+        route = tp.route((x[:, 0] > 0).astype(int), 12)
+        x = ghosts.scatter_add(route.send_back(route.send(ghosts.gather(x)) ** 2))
+        x = rows.join(jax.lax.ppermute(x, "i", [(0, 1), (1, 2)]))
+        return rows.block(x / jax.numpy.linalg.norm(x))
+
+    assert require_same_calls(with_gradient(program), np.ones((4, ROW), np.float32)) >= 10
+
+
+def test_many_leaves_and_a_long_chain():
+    def program(x):
+        x = sum(tp.allreduce(list(x)))
+        return functools.reduce(lambda x, _: tp.allreduce(x), range(300), x)
+
+    assert require_same_calls(program, np.ones((120, 2), np.float32)) == 301
 
 
 @each_program

@@ -12,7 +12,7 @@ from jax import lax
 from mpi4py import MPI
 
 import tokenize_pass as tp
-from tokenize_pass.backend.library import FENCE_TARGET, TARGET
+from tokenize_pass.backend.library import FENCE_TARGET, PACK_TARGET, TARGET
 
 
 def lowered(f, *args):
@@ -177,3 +177,60 @@ def test_printing_on_one_rank_does_not_change_what_is_fused():
         return a, tp.allreduce(b)
 
     assert f(1.0, 10.0) == (2, 20)
+
+
+def whole_field_copies(f, x):
+    return len(re.findall(rf"= f32\[{len(x)},{len(x)}\]\S* (copy|fusion)\(", jax.jit(f).lower(x).compile().as_text()))
+
+
+@pytest.mark.ranks(3)
+def test_edges_move_without_a_pass_over_the_field(monkeypatch):
+    def gradient():
+        def step(u, _):
+            u = u.at[0].set(shift(u[-2]))
+            return u.at[:, -1].set(shift(u[:, 1])), None
+
+        return jax.grad(tp.auto_order(lambda u: lax.scan(step, u, length=3)[0][:2].sum()))
+
+    x = everyones(128, 128)[RANK]
+    with_windows, copies = jax.jit(gradient())(x), whole_field_copies(gradient(), x)
+    monkeypatch.setenv("TOKENIZE_PASS_OPTIMISE", "group")
+    np.testing.assert_array_equal(with_windows, jax.jit(gradient())(x))
+    assert copies <= 2 < whole_field_copies(gradient(), x)  # the loops' first carries
+
+
+@pytest.mark.ranks(3)
+def test_many_leaves_are_packed_by_one_call():
+    rows = everyones(SIZE, 120, 2)
+
+    def f(table):
+        return jnp.stack(tp.alltoall(jnp.unstack(table, axis=1)), 1)
+
+    assert lowered(f, rows[RANK]).count(f"@{PACK_TARGET}") == 2
+    np.testing.assert_array_equal(jax.jit(f)(rows[RANK]), rows[:, RANK])
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("decorate", [jax.jit, tp.auto_order], ids=["jit", "auto_order"])
+def test_long_chain_is_cut_into_sections(decorate):
+    def f(first):
+        x, kept = first, []
+        for _ in range(301):
+            kept.append(x := shift(x))
+        return x + first + np.arange(2), kept[150]
+
+    assert lowered(f, 1.0).count('inlineable = "false"') == 3
+    assert_close(decorate(f)(float(RANK)), (LEFT + RANK + np.arange(2), LEFT))
+
+
+@pytest.mark.ranks(3)
+def test_only_the_root_holds_the_table():
+    counts, x = [1000, 2000, 3000], jnp.ones(1000 * (RANK + 1))
+
+    @tp.auto_order
+    def f(x):
+        total = tp.gatherv(x * tp.scatterv(jnp.full(sum(counts), 2.0), counts, 2), counts, 2).sum()
+        return total + tp.gather(tp.scatter(jnp.ones((SIZE, 1000)), 2), 2).sum()
+
+    assert f(x) == (15_000 if RANK == 2 else 0)
+    assert RANK == 2 or f.lower(x).compile().memory_analysis().temp_size_in_bytes < 2.1 * x.nbytes

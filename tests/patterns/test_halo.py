@@ -83,6 +83,49 @@ def test_values_and_gradient(name):
         np.testing.assert_array_equal(gradient, summed_onto_owners(grid, shape, widths))
 
 
+# The last two are so large that they are updated in place, the ring on only some of three ranks.
+UPDATES = GRIDS | {"large ring": ((True,), (3 * 8192 - 1,), (2,)), "large box": ((False, False), (200, 190), (2, 1))}
+
+
+@pytest.mark.ranks(3, 4)
+@pytest.mark.parametrize("name", UPDATES)
+def test_update_and_exchange_agree_but_for_the_walls(name):
+    periods, shape, widths = UPDATES[name]
+    with cartesian(periods) as grid:
+        block, expected = own_block(grid, numbered(*shape)), padded_block(grid, numbered(*shape), widths)
+        inner = tuple(slice(width, -width) for width in widths)
+        stale, cotangent = (
+            np.full(expected.shape, -1.0 - grid.rank, np.float32),
+            weights(grid, shape, widths, grid.coords),
+        )
+        stale[inner] = block
+
+        @jax.jit
+        def both_ways(x, stale):
+            exchanged, pull_back = jax.vjp(tp.auto_order(lambda x: tp.halo_exchange(x, widths, grid)), x)
+            updated, pull_back_update = jax.vjp(lambda x: tp.halo_update(x, widths, grid), stale)
+            return exchanged, *pull_back(cotangent), updated, jax.vmap(pull_back_update)(cotangent[None])[0][0]
+
+        exchanged, gradient, updated, update_gradient = both_ways(block, stale)
+        np.testing.assert_array_equal(exchanged, expected)
+        np.testing.assert_array_equal(gradient, summed_onto_owners(grid, shape, widths))
+        np.testing.assert_array_equal(updated, np.where(expected == 0, stale, expected))
+        wanted = np.where(expected == 0, cotangent, 0)
+        wanted[inner] = gradient
+        np.testing.assert_array_equal(update_gradient, wanted)
+
+
+@pytest.mark.ranks(3)
+def test_update_of_a_pytree_and_of_a_block_that_is_all_halo():
+    fields = {"h": numbered(6, 5), "mask": numbered(6, 5, 2) % 3 == 0}
+    with cartesian((True, True)) as grid:
+        expected = {name: padded_block(grid, field, (1, 1)) for name, field in fields.items()}
+        stale = {name: np.pad(own_block(grid, x), [(1, 1), (1, 1), (0, 0)][: x.ndim]) for name, x in fields.items()}
+        jax.tree.map(np.testing.assert_array_equal, tp.halo_update(stale, 1, grid), expected)
+        with pytest.raises(ValueError, match="without its halo"):
+            tp.halo_update(np.ones((2, 5)), 1, grid)
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_outside_auto_order(wrap):

@@ -23,6 +23,7 @@ def parse(arguments):
     parser.add_argument("--seed", type=int, default=0, help="the first seed; each program takes the next")
     parser.add_argument("--law", help="hold all programs to this law of laws.py")
     parser.add_argument("--views", action="store_true", help="draw programs on global arrays")
+    parser.add_argument("--fields", action="store_true", help="draw programs on the edges of a large field")
     parser.add_argument("--mistakes", action="store_true", help="plant a mistake in each, which tp.check must find")
     parser.add_argument("--unchecked", action="store_true", help="run those mistakes, each in a job that must name it")
     parser.add_argument("--fault", help="first break the package with this fault of faults.py")
@@ -37,12 +38,16 @@ def parse(arguments):
 def run_job(options):
     """On every rank. Rank 0 notes what it is about to run, since it may not live to report it."""
     from properties.faults import FAULTS
+    from properties.field_programs import field_programs, judge_field
     from properties.global_programs import global_programs, judge_global
     from properties.judge import WORLD, BrokenLawError, judge, search
     from properties.mistakes import MISTAKES, mistakes_on, planted_programs, require_caught, run_unchecked
     from properties.strategies import programs
 
     journal, first, stop = options.job
+    drawn, judged = programs, judge
+    if options.views or options.fields:
+        drawn, judged = (global_programs, judge_global) if options.views else (field_programs, judge_field)
 
     def note(**entry):
         if WORLD.rank == 0:
@@ -54,11 +59,11 @@ def run_job(options):
         if options.unchecked:
             run_unchecked(program)
         with FAULTS[options.fault]() if options.fault else contextlib.nullcontext():
-            (require_caught if options.mistakes else judge_global if options.views else judge)(program)
+            (require_caught if options.mistakes else judged)(program)
         note(outcome="passed", program=str(program))
 
     for seed in range(int(first), int(stop)):
-        group, strategy = "correct", (global_programs if options.views else programs)(WORLD.size, options.law)
+        group, strategy = "correct", drawn(WORLD.size, options.law)
         if options.mistakes:
             names = [name for name in mistakes_on(WORLD.size) if not (options.unchecked and MISTAKES[name].warning)]
             name = names[seed % len(names)]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from properties.field_programs import field_programs, judge_field
 from properties.global_programs import global_programs, judge_global
 from properties.judge import judge, search
 from properties.laws import LAWS
@@ -17,3 +18,8 @@ def test_generated_program_obeys(law, ranks):
 @pytest.mark.ranks(1, 2, 3)
 def test_generated_global_programs_obey(ranks):
     search(global_programs(ranks), judge_global, [f"{number} on {ranks} ranks" for number in range(2)])
+
+
+@pytest.mark.ranks(3)
+def test_generated_field_programs_obey(ranks):
+    search(field_programs(ranks), judge_field, range(3))
