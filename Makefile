@@ -18,13 +18,14 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 LINTERS := 'ruff~=0.17.8' 'mypy~=2.5.0' 'clang-format~=23.1' 'import-linter~=2.7'
+MKDOCS := 'mkdocs~=1.6' 'mkdocs-material~=9.6' 'mkdocstrings-python~=2.0' 'ruff~=0.17.8'
 NATIVE := $(shell find native -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 SOURCES := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find tokenize_pass -name '*.py')
 
 comma := ,
 install = "$(BIN)/python" -m pip install --quiet '$(PACKAGE)$(if $(1),[$(1)])' $(REQUIRE)
 
-.PHONY: demo test test-slow lint soak bench sanitize test-gpu test-gpu-compiler test-older-mpis
+.PHONY: demo docs test test-slow lint soak bench sanitize test-gpu test-gpu-compiler test-older-mpis
 .NOTPARALLEL:
 
 demo: $(VENV)/.package
@@ -42,6 +43,9 @@ lint: $(VENV)/.package $(VENV)/.linters
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
 	"$(BIN)/clang-format" --dry-run --Werror $(NATIVE)
+
+docs: $(VENV)/.mkdocs
+	"$(BIN)/mkdocs" build
 
 soak: $(VENV)/.tests
 	"$(BIN)/python" tests/properties/soak.py $(SOAK)
@@ -74,6 +78,10 @@ $(VENV)/.tests: $(SOURCES) | $(VENV)/pyvenv.cfg
 
 $(VENV)/.linters: Makefile | $(VENV)/pyvenv.cfg
 	"$(BIN)/python" -m pip install --quiet $(LINTERS)
+	touch $@
+
+$(VENV)/.mkdocs: Makefile | $(VENV)/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet $(MKDOCS)
 	touch $@
 
 $(VENV)/.mpi4jax-require: | $(VENV)/.tests

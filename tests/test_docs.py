@@ -1,6 +1,8 @@
-"""Runs the Python blocks of each page from top to bottom, and follows its links. A block with a title is not run."""
+"""Runs the Python blocks of the pages and docstrings, and follows the links. A block with a title is not run."""
 
+import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,13 @@ import tokenize_pass as tp
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+API = ROOT / "docs" / "api.md"
+FUNCTIONS = [name for name in tp.__all__ if inspect.isfunction(getattr(tp, name))]
+
+
+def example_of(name):
+    found = BLOCK.search(textwrap.dedent((inspect.getdoc(getattr(tp, name)) or "").partition("Example:\n")[2]))
+    return found and found[1]
 
 
 def page_name(page):
@@ -40,6 +49,21 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_reference_names_everything_public():
-    reference = (ROOT / "docs" / "reference.md").read_text()
-    assert [name for name in tp.__all__ if not re.search(rf"`(tp\.)?{name}\b|tp\.{name}\(", reference)] == []
+def test_api_page_names_everything_public():
+    listed = re.findall(r"^::: tokenize_pass\.(\w+)$", API.read_text(), re.MULTILINE)
+    assert sorted([*listed, "__version__"]) == sorted(tp.__all__)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_docstring_is_whole(name):
+    function = getattr(tp, name)
+    described = re.findall(r"^    \**(\w+): ", inspect.getdoc(function), re.MULTILINE)
+    assert described == list(inspect.signature(function).parameters)
+    assert "\nTrap:\n" in inspect.getdoc(function)
+    assert "\nExample:\n" in inspect.getdoc(function)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", [name for name in tp.__all__ if example_of(name)])
+def test_docstring_example_runs(name):
+    exec(compile(BLOCK.search(API.read_text())[1] + example_of(name), f"the example of {name}", "exec"), {})

@@ -105,7 +105,7 @@ def _compile_once(f: Callable[..., Any], settings: _Settings) -> _Compiled:
 
 
 class Ordered(Generic[P, R]):
-    """A function whose communication is on one chain."""
+    """What `auto_order` and `global_view` return. Call it as you would the function."""
 
     def __init__(self, f: Callable[P, R], settings: _Settings) -> None:
         functools.update_wrapper(self, f, updated=())
@@ -166,7 +166,41 @@ def auto_order(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Ordered
 
 
 def auto_order(f: Callable[..., Any] | None = None, **options: Unpack[Options]) -> Any:
-    """Compiles `f` as `jax.jit` does, with its communication in program order and differentiable."""
+    """Compiles `f` as `jax.jit` does, with its communication in program order and differentiable.
+
+    It is a decorator, with or without options, and works on methods. It nests inside and around `jit`, `vmap`,
+    `checkpoint` and all derivatives. Inside `f`, each rank may run different code.
+
+    Args:
+        f: The function.
+        **options: `static_argnums`, `static_argnames`, `donate_argnums`, `donate_argnames` and `compiler_options` are
+            those of `jax.jit`, except that a communicator or an `MPI.Op` may be static too. `axes={"data": comm}` runs
+            JAX's own collectives over that name on that communicator, where None stands for all ranks. `spmd=True`
+            promises that the ranks differ neither in their code nor in what is constant. Constants then have no
+            derivative messages, and small collectives are joined.
+
+    Returns:
+        The compiled function.
+
+    Transpose:
+        The transposes of its ops, last first.
+
+    Trap:
+        All ranks must apply the same transformations to it, each with at least one input that is differentiated or
+        batched.
+
+    Example:
+        ```python
+        @tp.auto_order
+        def loss(x):
+            if rank == 0:
+                tp.send(x**2, 1)
+                return 0.0
+            return tp.recv(x, 0)
+
+        assert jax.grad(loss)(3.0) == (6 if rank == 0 else 0)
+        ```
+    """
     decorate = ordering("auto_order", options)
     return decorate if f is None else decorate(f)
 

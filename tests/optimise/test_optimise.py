@@ -216,7 +216,8 @@ def test_long_chain_is_cut_into_sections(decorate):
     def f(first):
         x, kept = first, []
         for _ in range(301):
-            kept.append(x := shift(x))
+            x = shift(x)
+            kept.append(x)
         return x + first + np.arange(2), kept[150]
 
     assert lowered(f, 1.0).count('inlineable = "false"') == 3

@@ -42,7 +42,19 @@ listen_for_interrupts = _native.listen_for_interrupts
 
 
 def has_cuda_support() -> bool:
-    """Whether the CUDA handlers are built in. That says nothing of whether there is a GPU."""
+    """Says whether the CUDA handlers are built in.
+
+    Returns:
+        True in every build of this release.
+
+    Trap:
+        It says nothing of whether there is a GPU.
+
+    Example:
+        ```python
+        assert tp.has_cuda_support()
+        ```
+    """
     return "CUDA" in _native.handlers()
 
 

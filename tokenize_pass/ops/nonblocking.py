@@ -59,7 +59,35 @@ def _start(kind: Kind, comm: Comm, addresses: dict[str, Any], layout: Layout | N
 
 
 def isend(x: Any, dest: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
-    """Starts a `send`. The peer may use `recv` or `irecv`."""
+    """Starts a `send` and returns at once. The peer may use `recv` or `irecv`.
+
+    Args:
+        x: A pytree of arrays.
+        dest: The receiving rank, or `MPI.PROC_NULL` to send nothing. It may be traced.
+        tag: A number that the receive must name too. It may be traced.
+        comm: An mpi4py intracommunicator of n ranks. By default all ranks take part.
+
+    Returns:
+        A request, for which `wait` gives None.
+
+    Transpose:
+        The wait for an `irecv`.
+
+    Trap:
+        It works only inside `auto_order`. Wait for the request exactly once, in the function body that starts it.
+
+    Example:
+        ```python
+        @tp.auto_order
+        def swap(x):
+            request = tp.isend(x, 1 - rank)
+            theirs = tp.recv(x, 1 - rank)
+            tp.wait(request)
+            return theirs
+
+        assert swap(rank) == 1 - rank
+        ```
+    """
     request = _start(Kind.SEND, comm, {"dest": dest, "sendtag": tag}, None)
     layout = packing.layout_of(x, "x")
     for message, leaves in zip(packing.pack(x, layout), packing.message_leaves(layout), strict=True):
@@ -68,7 +96,36 @@ def isend(x: Any, dest: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
 
 
 def irecv(like: Any, source: Index, *, tag: Index = 0, comm: Comm = None) -> Request:
-    """Starts a `recv`. With a wildcard it cannot be differentiated."""
+    """Starts a `recv` and returns at once, so that local work can run while the message travels.
+
+    Args:
+        like: A pytree of arrays or `jax.ShapeDtypeStruct`s, which gives only the shapes and dtypes.
+        source: The sending rank, `MPI.ANY_SOURCE`, or `MPI.PROC_NULL` to get zeros. It may be traced.
+        tag: The sender's tag, or `MPI.ANY_TAG`. It may be traced.
+        comm: An mpi4py intracommunicator of n ranks. By default all ranks take part.
+
+    Returns:
+        A request, for which `wait` gives the message.
+
+    Transpose:
+        The wait for an `isend`.
+
+    Trap:
+        It works only inside `auto_order`. Wait for the request exactly once, in the function body that starts it. With
+        `MPI.ANY_SOURCE` or `MPI.ANY_TAG` it cannot be differentiated. With those, or a traced source or tag, `like`
+        must have one dtype.
+
+    Example:
+        ```python
+        @tp.auto_order
+        def swap(x):
+            request = tp.irecv(x, 1 - rank)
+            tp.send(x, 1 - rank)
+            return tp.wait(request)
+
+        assert swap(rank) == 1 - rank
+        ```
+    """
     validation.warn_of_missing_template(like, source)
     layout = packing.layout_of(like, "like")
     request = _start(Kind.RECV, comm, {"source": source, "recvtag": tag}, layout)
@@ -81,7 +138,34 @@ def irecv(like: Any, source: Index, *, tag: Index = 0, comm: Comm = None) -> Req
 
 
 def iallreduce(x: Any, op: MPI.Op = MPI.SUM, *, comm: Comm = None) -> Request:
-    """Starts an `allreduce`. All ranks must use `iallreduce` for it, and only SUM can be differentiated."""
+    """Starts an `allreduce` and returns at once.
+
+    Args:
+        x: A pytree of arrays, with the same shapes and dtypes on every rank.
+        op: `MPI.SUM`, `PROD`, `MAX` or `MIN`, a logical or bitwise op, or one from `MPI.Op.Create`.
+        comm: An mpi4py intracommunicator of n ranks. By default all ranks take part.
+
+    Returns:
+        A request, for which `wait` gives the result.
+
+    Transpose:
+        The wait for an `iallreduce`. Only `MPI.SUM` can be differentiated.
+
+    Trap:
+        It works only inside `auto_order`. Wait for the request exactly once, in the function body that starts it. It
+        matches only `iallreduce` on the other ranks, and not `allreduce`.
+
+    Example:
+        ```python
+        @tp.auto_order
+        def share(x):
+            total = tp.iallreduce(x)
+            square = x**2  # runs meanwhile
+            return square / tp.wait(total)
+
+        assert share(4.0) == 2
+        ```
+    """
     layout = packing.layout_of(x, "x")
     request = _start(Kind.ALLREDUCE, comm, {}, layout, **validation.checked_reduction(op))
     validation.check_operand(request._call, layout, ())
@@ -115,5 +199,30 @@ def _finish(request: Any, return_status: bool) -> Any:
 
 
 def wait(request: Any, *, return_status: bool = False) -> Any:
-    """Ends a request, and returns what the blocking op would. A pytree of requests gives a pytree of results."""
+    """Ends a request.
+
+    Args:
+        request: What `isend`, `irecv` or `iallreduce` returned, or a pytree of requests.
+        return_status: For an `irecv`, also return the source and tag of the message.
+
+    Returns:
+        What the blocking op would return, or a pytree of those.
+
+    Transpose:
+        The start of the transposed op.
+
+    Trap:
+        A request cannot pass into or out of a `jit`, loop, branch or checkpoint. For a send that must outlive its
+        function, use `buffered`.
+
+    Example:
+        ```python
+        @tp.auto_order
+        def swap(x):
+            theirs, _ = tp.wait((tp.irecv(x, 1 - rank), tp.isend(x, 1 - rank)))
+            return theirs
+
+        assert swap(rank) == 1 - rank
+        ```
+    """
     return jax.tree.map(lambda one: _finish(one, return_status), request)

@@ -11,10 +11,24 @@ from tokenize_pass.runtime.dispatch import finish_calls
 
 
 def private(comm: Comm) -> MPI.Intracomm:
-    """A duplicate of `comm` whose ranks compare their ops, as those of the default communicator do.
+    """Makes a duplicate of `comm` whose ranks compare their ops, as those of the default communicator do.
 
-    All ranks of `comm` call this, outside any trace. They must send and receive on the result through this package
-    only. It keeps a grid's topology, and `Free` releases it.
+    All ranks of `comm` call this, outside any trace. The duplicate keeps a grid's topology, and `Free` releases it.
+
+    Args:
+        comm: An mpi4py intracommunicator, or None for all ranks.
+
+    Returns:
+        The duplicate.
+
+    Trap:
+        Use it for the ops of this package only. A message of plain mpi4py would not match them.
+
+    Example:
+        ```python
+        grid = tp.private(MPI.COMM_WORLD.Create_cart([size]))
+        assert tp.allreduce(1, comm=grid) == size
+        ```
     """
     if not effect.is_outermost():
         raise RuntimeError("tp.private communicates at once, so call it outside auto_order, jit and other traces")

@@ -31,7 +31,17 @@ class _Traffic(NamedTuple):
 
 
 class Ghosts:
-    """The plan that `Partition.ghosts` makes. All its ranks call each method."""
+    """The plan that `Partition.ghosts` makes. All its ranks call each method.
+
+    Each call sends one message to each rank that needs one, with the tag 16003.
+
+    Example:
+        ```python
+        ghosts = tp.Partition(2).ghosts([3, 0, 3])
+        assert ghosts.gather(10 * rank + jnp.arange(2)).tolist() == [11, 0, 11]
+        assert ghosts.scatter_add(jnp.ones(3)).tolist() == ([2, 0] if rank == 0 else [0, 4])
+        ```
+    """
 
     def __init__(self, comm: Communicator, count: int, traffic: _Traffic, offered: Any, places: Any) -> None:
         self._comm, self._count, self._traffic = comm, count, traffic
@@ -39,13 +49,33 @@ class Ghosts:
         self._offered, self._places = jnp.asarray(offered), jnp.asarray(places)
 
     def gather(self, block: Any) -> Any:
-        """The rows that the indices name, of a pytree of blocks. Its transpose is `scatter_add`."""
+        """Fetches the rows that the indices name.
+
+        Args:
+            block: A pytree of this rank's blocks.
+
+        Returns:
+            What `whole[indices]` would give.
+
+        Transpose:
+            `scatter_add`.
+        """
         _check_rows(block, (self._count,), "block")
         site = source_lines.calling_site()
         return _gather(block, self._offered, self._places, self._comm, self._traffic, site)
 
     def scatter_add(self, values: Any) -> Any:
-        """This rank's block of the sums of all ranks' `values`, each added to the row that its index names."""
+        """Adds all ranks' values to the rows that their indices name.
+
+        Args:
+            values: A pytree of arrays with one row for each index.
+
+        Returns:
+            This rank's block of the sums.
+
+        Transpose:
+            `gather`.
+        """
         _check_rows(values, self._places.shape, "values")
         site = source_lines.calling_site()
         return _scatter_add(values, self._offered, self._places, self._comm, self._traffic, site, self._count)

@@ -33,21 +33,66 @@ _UPWARD_TAG, _DOWNWARD_TAG = 16001, 16002
 
 @keeps_type
 def halo_exchange(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any:
-    """This rank's block `x`, grown by `width` cells of its neighbours' blocks on each side, corners included.
+    """Grows this rank's block of a grid by a halo of its neighbours' cells, corners included.
 
-    `x` is a pytree of fields without a halo. Their leading axes are those of `comm`, and any further axes are left as
-    they are. `width` is one number, or one for each axis of `comm`. The result is this rank's window on the global
-    field as `numpy.pad` would pad it: wrapped round on a periodic axis, and with zeros beyond a wall.
+    Blocks may differ in size, as long as the faces of neighbours match. Each axis with several ranks takes two
+    messages, with the tags 16001 and 16002.
 
-    Blocks may differ in size, as long as two neighbours' faces match. The transpose adds each halo cell to the cell
-    that it is a copy of.
+    Args:
+        x: A pytree of fields without a halo. Their leading axes are the grid's, and further axes get no halo.
+        width: The number of cells on each side: one number, or one for each axis of the grid. It may be 0, and at most
+            the size of the block.
+        comm: A communicator from `Create_cart`. All its ranks call this.
+
+    Returns:
+        This rank's part of the whole field as `numpy.pad` would pad it: wrapped round on a periodic axis, and with
+            zeros beyond a wall.
+
+    Transpose:
+        It adds each halo cell to the cell that it is a copy of.
+
+    Trap:
+        It returns a larger array. For fields that already have a halo, use `halo_update`.
+
+    Example:
+        ```python
+        line = MPI.COMM_WORLD.Create_cart([size], periods=[False])
+        padded = tp.halo_exchange(jnp.full(2, rank + 1), 1, line)
+        assert padded.tolist() == ([0, 1, 1, 2] if rank == 0 else [1, 2, 2, 0])
+        ```
     """
     return _exchange(x, *_checked("halo_exchange", x, width, comm, layers=0))
 
 
 @keeps_type
 def halo_update(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any:
-    """As `halo_exchange`, for fields whose outer `width` cells are a halo. Cells beyond a wall are left alone."""
+    """Fills the halo that a block already has with its neighbours' cells, corners included.
+
+    Cells beyond a wall are left alone, so they can hold a boundary condition. On a CPU, a compiled loop updates a large
+    float field where it lies. The messages are as many as those of `halo_exchange`, with the same tags.
+
+    Args:
+        x: A pytree of fields whose outer `width` cells are the halo. Their leading axes are the grid's.
+        width: The number of cells on each side: one number, or one for each axis of the grid. It may be 0, and at most
+            the size of the block.
+        comm: A communicator from `Create_cart`. All its ranks call this.
+
+    Returns:
+        Fields of the same shapes.
+
+    Transpose:
+        It adds each halo cell to the cell that it is a copy of, and leaves zero in its place.
+
+    Trap:
+        As always in JAX, `x` itself does not change. Use the result.
+
+    Example:
+        ```python
+        line = MPI.COMM_WORLD.Create_cart([size], periods=[False])
+        u = tp.halo_update(jnp.array([9, rank + 1, rank + 1, 9]), 1, line)
+        assert u.tolist() == ([9, 1, 1, 2] if rank == 0 else [1, 2, 2, 9])
+        ```
+    """
     return _update(x, *_checked("halo_update", x, width, comm, layers=2))
 
 

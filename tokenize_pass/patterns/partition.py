@@ -21,10 +21,26 @@ from tokenize_pass.primitives.communication import communicate, outside_global_v
 
 
 class Partition:
-    """The ranks' blocks along axis 0, in the order of the ranks. They may be uneven or empty.
+    """Says which rows of an array each rank holds: one block each, along axis 0, in the order of the ranks.
 
-    All ranks of `comm` make it, outside any trace, each with the `count` of its own rows. Given every rank's count, it
-    sends nothing and can be made anywhere.
+    Blocks may be uneven or empty.
+
+    Args:
+        count: The number of this rank's rows. All ranks then make the partition together, outside any trace. Given a
+            list of every rank's number, it sends nothing and can be made anywhere.
+        comm: An mpi4py intracommunicator of n ranks. By default all ranks take part.
+
+    Attributes:
+        counts: Every rank's number of rows.
+        size: Their sum.
+        slice: This rank's rows, as a slice of the whole.
+
+    Example:
+        ```python
+        rows = tp.Partition(rank + 2)
+        assert (rows.counts, rows.size) == ((2, 3), 5)
+        assert list(range(5))[rows.slice] == ([0, 1] if rank == 0 else [2, 3, 4])
+        ```
     """
 
     def __init__(self, count: int | Sequence[int], *, comm: Comm = None) -> None:
@@ -42,15 +58,48 @@ class Partition:
         return f"Partition({list(self.counts)})"
 
     def join(self, x: Any) -> Any:
-        """A pytree of this rank's blocks as global arrays, inside `global_view`. Its transpose is `block`."""
+        """Takes this rank's blocks for parts of global arrays. Nothing is sent or copied.
+
+        Args:
+            x: A pytree of arrays with this rank's number of rows.
+
+        Returns:
+            Global arrays with `size` rows, which no rank holds whole.
+
+        Transpose:
+            `block`.
+
+        Trap:
+            It works only inside `global_view`, and a global array cannot leave that function.
+        """
         return self._cross(Kind.JOIN, x)
 
     def block(self, x: Any) -> Any:
-        """This rank's blocks of a pytree of global arrays, inside `global_view`. Its transpose is `join`."""
+        """Gives this rank's blocks of global arrays. Nothing is sent or copied.
+
+        Args:
+            x: A pytree of arrays with `size` rows.
+
+        Returns:
+            Ordinary arrays with this rank's rows.
+
+        Transpose:
+            `join`.
+
+        Trap:
+            It works only inside `global_view`.
+        """
         return self._cross(Kind.BLOCK, x)
 
     def ghosts(self, indices: Any) -> Ghosts:
-        """A plan to fetch the rows with these global numbers. All ranks call this, outside any trace."""
+        """Makes a plan to fetch rows from the ranks that own them. All ranks call this, outside any trace.
+
+        Args:
+            indices: An array of global row numbers, in any order. They may repeat, or be this rank's own.
+
+        Returns:
+            The plan.
+        """
         _require_outermost("ghosts")
         return find_ghosts(indices, self.counts, self._comm)
 

@@ -26,7 +26,11 @@ from tokenize_pass.primitives.communication import communicate
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
-    """The plan that `route` makes. It is a pytree. All its ranks call each method."""
+    """The plan that `route` makes. It is a pytree. All its ranks call each method.
+
+    Attributes:
+        count: The number of rows that arrive on this rank.
+    """
 
     count: jax.Array  # of the rows that arrive
     _order: jax.Array  # this rank's rows, as they are sent
@@ -35,20 +39,61 @@ class Route:
     _comm: Communicator = dataclasses.field(metadata={"static": True})
 
     def send(self, x: Any) -> Any:
-        """The rows of `x` that arrive here, by source and in their order, and then zeros."""
+        """Sends each row to its rank.
+
+        Args:
+            x: A pytree of arrays with one row for each entry of `dest`.
+
+        Returns:
+            Arrays with `capacity` rows: those that arrive, by source and then in their order, and then zeros.
+
+        Transpose:
+            `send_back`.
+        """
         _check_rows(x, len(self._order), "x")
         return _send(self, x, source_lines.calling_site())
 
     def send_back(self, y: Any) -> Any:
-        """Returns each row to the place that it came from. Rows that went nowhere are zeros. It is the transpose."""
+        """Returns each row to the place that it came from.
+
+        Args:
+            y: A pytree of arrays with `capacity` rows.
+
+        Returns:
+            Arrays with one row for each entry of `dest`. Rows that went nowhere are zeros.
+
+        Transpose:
+            `send`.
+        """
         _check_rows(y, self._capacity, "y")
         return _send_back(self, y, source_lines.calling_site())
 
 
 def route(dest: Any, capacity: int, *, comm: Comm = None) -> Route:
-    """A plan to send row i to rank `dest[i]`, or nowhere if that is `MPI.PROC_NULL`. All ranks call this.
+    """Makes a plan to send each row to a rank that is known only when the program runs.
 
-    This rank has room for `capacity` rows. If more are bound for any rank, the program fails on all, and sends none.
+    All ranks call this, inside a trace or outside. Only the real rows travel.
+
+    Args:
+        dest: A vector with a rank for each row, or `MPI.PROC_NULL` for a row that goes nowhere.
+        capacity: The most rows that may arrive on this rank, as a Python integer.
+        comm: An mpi4py intracommunicator of n ranks. By default all ranks take part.
+
+    Returns:
+        The plan.
+
+    Trap:
+        If more rows are bound for a rank than it has room for, the program fails on all ranks, and names the count and
+        the capacity. The unused rows of a result are zeros, so mask them with `count`.
+
+    Example:
+        ```python
+        route = tp.route(jnp.array([1, 0, 1]), capacity=4)
+        arrived = route.send(10 * rank + jnp.arange(1, 4))
+        assert arrived.tolist() == ([2, 12, 0, 0] if rank == 0 else [1, 3, 11, 13])
+        assert route.count == (2 if rank == 0 else 4)
+        assert route.send_back(arrived).tolist() == [10 * rank + i for i in (1, 2, 3)]
+        ```
     """
     aval = jax.typeof(dest := dest if isinstance(dest, jax.Array | np.ndarray) else np.asarray(dest))
     if aval.ndim != 1 or not jnp.issubdtype(aval.dtype, np.integer):

@@ -38,9 +38,22 @@ def _in_manner(*names: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def passive() -> Iterator[None]:
-    """Ops that are traced inside this context move constants: they have no tangent or cotangent message.
+    """A context whose ops move constants, such as a step size, so they have no derivative and no message for one.
 
-    Every rank that takes part in such an op must mark it.
+    Trap:
+        Every rank of such an op must use it. It does not reach the rules of a custom derivative, which JAX traces
+        later.
+
+    Example:
+        ```python
+        @tp.auto_order
+        def scaled(x):
+            with tp.passive():
+                largest = tp.allreduce(x, MPI.MAX)
+            return x / largest
+
+        assert jax.grad(scaled)(2.0) == 0.5
+        ```
     """
     with _in_manner("passive"):
         yield
@@ -48,14 +61,49 @@ def passive() -> Iterator[None]:
 
 @contextlib.contextmanager
 def resend() -> Iterator[None]:
-    """Under `jax.checkpoint`, the ops inside are sent again in the backward pass, and their results are not saved."""
+    """A context whose ops `jax.checkpoint` sends again in the backward pass, where it would save their results.
+
+    That trades messages for memory, as training with sharded weights needs. Outside a checkpoint it changes nothing. It
+    takes no nonblocking op.
+
+    Trap:
+        All ranks of an op must use it, inside checkpoints that enclose the same ops. `check` finds ranks that do not.
+
+    Example:
+        ```python
+        @tp.auto_order
+        @jax.checkpoint
+        def layer(shard):
+            with tp.resend():
+                weights = tp.allgather(shard)
+            return jnp.sin(weights).sum()
+
+        steps = tp.schedule(jax.grad(layer), jnp.ones(3)).steps()
+        assert [step.op for step in steps] == ["allgather", "allgather", "reduce_scatter"]
+        ```
+    """
     with _in_manner("resend"):
         yield
 
 
 @contextlib.contextmanager
 def buffered() -> Iterator[None]:
-    """Sends inside, and the backward sends of receives inside, do not wait for their receiver."""
+    """A context whose sends do not wait for their receiver. Nor do the backward sends of its receives.
+
+    The message is copied to a buffer. `flush` waits until all such messages have gone, and so does the end of the
+    process. The receiver needs no context.
+
+    Trap:
+        The buffer holds 256 MiB, or `TOKENIZE_PASS_BUFFER_MIB`. When it is full, a send waits for room.
+
+    Example:
+        ```python
+        large = jnp.full(1_000_000, rank)
+        with tp.buffered():
+            tp.send(large, 1 - rank)  # both ranks send first
+        assert tp.recv(large, 1 - rank)[0] == 1 - rank
+        ```
+    """
     with _in_manner("buffered"):
         yield
 

@@ -15,10 +15,23 @@ from tokenize_pass.backend import communicators
 
 
 def use_local_gpu(*, comm: MPI.Intracomm | None = None) -> jax.Device:
-    """Makes one of the node's visible GPUs this rank's default device, and returns it.
+    """Makes one of the node's visible GPUs this rank's default device.
 
-    The ranks of a node take its GPUs in turn, and share them if there are too few. All ranks of `comm` call this,
-    before they make their first JAX array.
+    The ranks of a node take its GPUs in turn, and share them if there are too few.
+
+    Args:
+        comm: The ranks that use GPUs, by default all. Each of them calls this.
+
+    Returns:
+        The device.
+
+    Trap:
+        Call it before the first JAX array, or every rank opens every GPU and reserves most of its memory.
+
+    Example:
+        ```python title="on a machine with GPUs"
+        device = tp.use_local_gpu()
+        ```
     """
     communicators.wait_for_pending()  # MPI allows one collective at a time on a communicator
     rank = node_rank(communicators.mpi_comm(communicators.resolve(comm)))

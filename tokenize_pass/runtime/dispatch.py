@@ -54,9 +54,20 @@ def _pending_tokens() -> list[Any]:
 
 
 def flush() -> None:
-    """Waits until all communication that has been dispatched on this rank has ended.
+    """Waits until all communication that this rank has started has ended, buffered messages included.
 
-    Raises the error of an op that failed, once. Communication works again afterwards.
+    If an op has failed, this raises its error, once. Communication works again afterwards.
+
+    Trap:
+        Python runs ahead of the ops. Call this before your own mpi4py calls wherever their order matters, and before
+        `comm.Free()`.
+
+    Example:
+        ```python
+        tp.allreduce(1.0, comm=MPI.COMM_WORLD)
+        tp.flush()
+        MPI.COMM_WORLD.Barrier()
+        ```
     """
     with _lock:
         finish_calls()

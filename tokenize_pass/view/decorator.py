@@ -37,10 +37,36 @@ def global_view(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Ordere
 
 
 def global_view(f: Callable[..., Any] | None = None, **options: Unpack[Options]) -> Any:
-    """As `auto_order`, for a function that computes with global arrays, which a `Partition` makes of the ranks' blocks.
+    """As `auto_order`, for a function that computes with global arrays.
 
-    Code that was written for one process runs on them unchanged, and each reduction along a split axis becomes an
-    allreduce. Arguments and results are blocks, or values that are the same on all ranks.
+    A global array has the shape of the whole, but each rank holds only its block. `Partition.join` makes one. Code that
+    was written for one process runs on it unchanged, and each reduction along a split axis becomes an allreduce.
+
+    Args:
+        f: The function. Its arguments and results are blocks, or values that are the same on all ranks.
+        **options: Those of `auto_order`.
+
+    Returns:
+        The compiled function.
+
+    Transpose:
+        That of the same code in one process.
+
+    Trap:
+        What needs the whole array on one rank raises `NotImplementedError`: a sort, a dense factorisation, or an index
+        along the split axis.
+
+    Example:
+        ```python
+        rows = tp.Partition(rank + 1)
+
+        @tp.global_view
+        def centred(block):
+            x = rows.join(block)
+            return rows.block(x - x.mean())
+
+        assert centred(jnp.array([0.0, 3.0, 6.0])[rows.slice]).tolist() == [-3, 0, 3][rows.slice]
+        ```
     """
     decorate = ordering("global_view", options, _in_view)
     return decorate if f is None else decorate(f)

@@ -41,10 +41,29 @@ class _Account(NamedTuple):
 
 
 def check(f: Callable[..., Any], /, *args: Any, comm: MPI.Intracomm | None = None, **kwargs: Any) -> Report:
-    """Matches all ranks' communication in `f(*args, **kwargs)`, without running it. All ranks of `comm` call it.
+    """Matches all ranks' communication in `f(*args, **kwargs)`, without running it.
 
-    Raises `ScheduleError` on every rank if the program cannot work, and warns if it depends on buffers or timing.
-    What depends on run-time values is listed in the report's `undecided`; its `proved` says that nothing does.
+    All ranks call it. It raises `ScheduleError` on every rank if the program cannot work, and gives a `ScheduleWarning`
+    if it depends on buffers or timing.
+
+    Args:
+        f: Any function that JAX can trace.
+        *args: Its arguments. Only the shapes and dtypes of arrays count, so a `jax.ShapeDtypeStruct` can stand for one.
+        comm: The ranks that take part, by default all.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The report.
+
+    Trap:
+        What depends on run-time values neither raises nor warns, so look at `proved`. And check the gradient itself,
+        since it has messages of its own.
+
+    Example:
+        ```python
+        loss = tp.auto_order(lambda x: tp.sendrecv(x, x, 1 - rank, 1 - rank) ** 2)
+        assert tp.check(jax.grad(loss), 1.0).proved
+        ```
     """
     return _with_warnings(match(Lockstep(comm), f, args, kwargs))
 
@@ -59,9 +78,28 @@ def match(lockstep: Lockstep, f: Callable[..., Any], args: Sequence[Any], kwargs
 
 
 def check_ranks(f: Callable[..., Any], size: int, /, *args: Any, **kwargs: Any) -> Report:
-    """As `check`, in one process, for a job of `size` ranks that each run `f(rank, size, *args, **kwargs)`.
+    """As `check`, in one process, for a job of any size.
 
-    The default communicator and `MPI.COMM_WORLD` stand for that job's.
+    Args:
+        f: A function that each rank calls as `f(rank, size, *args, **kwargs)`.
+        size: The number of ranks.
+        *args: Its further arguments.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The report.
+
+    Trap:
+        Only the default communicator and `MPI.COMM_WORLD` stand for the job's. Take the rank from the argument, and not
+        from mpi4py.
+
+    Example:
+        ```python
+        def shift(rank, size, x):
+            return tp.sendrecv(x, x, (rank - 1) % size, (rank + 1) % size)
+
+        assert tp.check_ranks(shift, 10, jnp.ones(3)).proved
+        ```
     """
     size = operator.index(size)
     if size < 1:

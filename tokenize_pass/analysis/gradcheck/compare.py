@@ -38,15 +38,33 @@ def check_grads(
     rtol: float | None = None,
     comm: MPI.Intracomm | None = None,
 ) -> None:
-    """Checks the derivatives of `f` by every floating-point leaf of `args`. All ranks of `comm` call it.
+    """Holds the derivatives of `f` against finite differences, and reverse mode against forward mode.
 
-    Raises `AssertionError` on every rank if forward mode, reverse mode and finite differences disagree. A mode that
-    JAX does not offer for `f` is left out. Warns if rounding leaves the finite differences too coarse to tell.
+    All ranks call it. A wrong derivative raises `AssertionError` on every rank. One that would hang raises
+    `ScheduleError`, and is not run.
 
-    `replicated_args` lists the arguments that are one variable for all ranks; by default those that `f` passes to
-    `replicate`. `replicated_outputs` says whether the results are; by default those that come from
-    `allreduce(replicated=True)`, and, if any argument is replicated, scalars that are equal on all ranks. `step` and
-    `rtol` are for the finite differences, and by default suit the dtypes.
+    Args:
+        f: The function.
+        *args: The point at which to differentiate it.
+        replicated_args: The positions of the arguments that all ranks share. By default, those that `f` passes to
+            `replicate`.
+        replicated_outputs: Whether the results are one value for all ranks. By default that holds for those from
+            `allreduce(replicated=True)` and, if an argument is shared, for scalars that are equal on all ranks.
+        step: The step of the finite differences. By default it follows from the dtypes.
+        rtol: Their relative tolerance. By default it follows from the dtypes, and is 0.01 in float32.
+        comm: The ranks that take part, by default all.
+
+    Trap:
+        Equal arguments need not be shared ones, so a missing `replicate` is found only if you pass `replicated_args`.
+
+    Example:
+        ```python
+        @tp.auto_order
+        def loss(w):
+            return tp.allreduce(jnp.sin(tp.replicate(w) + rank), replicated=True)
+
+        tp.check_grads(loss, 0.5, replicated_args=[0])
+        ```
     """
     lockstep = Lockstep(comm)
     function = lockstep.each(lambda: _Function(f, args, replicated_args))

@@ -58,9 +58,24 @@ class Trace(NamedTuple):
 
 
 def schedule(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Schedule:
-    """This rank's communication in `f(*args, **kwargs)`, in the order in which it runs. Nothing is sent.
+    """Lists this rank's communication in `f(*args, **kwargs)`, in the order in which it runs. Nothing is sent.
 
-    Only the shapes and dtypes of arrays count, so a `jax.ShapeDtypeStruct` can stand for one.
+    Args:
+        f: Any function that JAX can trace.
+        *args: Its arguments. Only the shapes and dtypes of arrays count, so a `jax.ShapeDtypeStruct` can stand for one.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The schedule, which prints as a table.
+
+    Trap:
+        It does not compare the ranks' lists. `check` does.
+
+    Example:
+        ```python
+        steps = tp.schedule(jax.grad(lambda x: tp.bcast(x, 0)), 1.0).steps()
+        assert [step.op for step in steps] == ["bcast", "reduce"]
+        ```
     """
     return read(trace(f, args, kwargs), optimised=True)
 

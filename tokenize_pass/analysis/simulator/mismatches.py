@@ -37,7 +37,7 @@ def _of_blocks(pair: tuple[Posting, Posting], one: Block | None, other: Block | 
 
 
 def _of_leaves(pair: tuple[Posting, Posting], one: str, other: str) -> Mismatch | None:
-    """A lone array may stand for a flattened pytree."""
+    """A single array may stand for a flattened pytree."""
     if one == other or not (one and other):
         return None
     return Mismatch("shape", f"the pytrees' leaves differ, with the shapes {one} against {other}", pair)
