@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, Final, TypeAlias
 
-import jax
 import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -53,7 +52,8 @@ def _without_table(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence
     if call.kind.spec.splits_operand:
         return _emit(ctx, [call], [mlir.ir_constant(nothing), *operands[1:]], [call.result])
     _emit(ctx, [call], operands, [Block(nothing.shape, nothing.dtype)])
-    return [mlir.full_like_aval(ctx, 0, jax.core.ShapedArray(*call.result))]
+    zero = mlir.ir_constant(np.zeros((), nothing.dtype))
+    return [stablehlo.broadcast_in_dim(_tensor_type(call.result), zero, mlir.dense_int_array([]))]
 
 
 def _emit(
