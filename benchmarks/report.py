@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from goals import LOOP_SIZES, OURS, RATIOS, shown
+from goals import ALL_RATIOS, APPLICATION_RATIOS, APPLICATIONS, LOOP_SIZES, OURS, RATIOS, SIDES, shown
 
 COLOURS = {OURS: "#0072b2", "C": "black", "mpi4jax": "#d55e00", "jit + mpi4py": "#009e73", "JAX over gloo": "#cc79a7"}
 GENERATED = re.compile(r"(?<=<!-- report.py writes from here -->\n).*(?=<!-- to here -->)", re.DOTALL)
@@ -25,6 +25,17 @@ def setups(runs):
 def ratios(runs):
     rows = [[one.case, one.meaning, one.goal(), *(one.verdict(run["cases"]) for run in runs)] for one in RATIOS]
     return table(["case", "ratio", "goal", *(run["setup"]["mpi"] for run in runs)], [r for r in rows if any(r[3:])])
+
+
+def application_ratios(runs):
+    """A cell has a figure for each run."""
+    header = ["step", *(ratio.meaning for ratio in APPLICATION_RATIOS[0])]
+
+    def cell(ratio):
+        goal = f" (goal {ratio.goal()})" if ratio.goal() else ""
+        return " / ".join(ratio.verdict(run["cases"]) for run in runs) + goal
+
+    return table(header, [[ratios[0].case, *map(cell, ratios)] for ratios in APPLICATION_RATIOS])
 
 
 def medians(run):
@@ -60,6 +71,30 @@ def plot(runs, path):
     figure.savefig(path, dpi=110)
 
 
+def plot_applications(run, path):
+    ways = {
+        "mpi4jax": ("mpi4jax", COLOURS["mpi4jax"]),
+        "JAX over gloo": ("shard_map over gloo", COLOURS["JAX over gloo"]),
+        f"{OURS}, by hand": ("tokenize-pass, the same code", "#56b4e9"),
+        OURS: ("halo_update", COLOURS[OURS]),
+        f"{OURS}, halo_exchange": ("halo_exchange", "#003f63"),
+    }
+    figure, panels = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
+    for suffix, panel in zip(("", " gradient"), panels, strict=True):
+        cases = [run["cases"][f"{name} {SIDES[-1]}²{suffix}"] for name in APPLICATIONS]
+        for place, (name, (label, colour)) in enumerate(ways.items()):
+            slowdowns = [_fastest(samples, name) / _fastest(samples, "no communication") for samples in cases]
+            panel.bar([at + (place - 2) / 6 for at in range(len(cases))], slowdowns, 1 / 6, color=colour, label=label)
+        panel.axhline(1, color="black", linestyle="--", linewidth=1)
+        panel.set_xticks(range(len(cases)), APPLICATIONS)
+        panel.set_title(f"{'its gradient' if suffix else 'a step'}, {SIDES[-1]}² cells a rank")
+    panels[0].set_ylabel("time over no communication\n(lower is better)")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False, fontsize=9
+    )
+    figure.savefig(path, dpi=110)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="one file for each MPI")
@@ -69,14 +104,17 @@ def main():
     for path, run in zip(arguments.results, runs, strict=True):
         if run["tiny"]:
             parser.error(f"{path} comes from a run with --tiny, whose figures mean nothing")
-        if missing := sorted({ratio.case for ratio in RATIOS} - {*run["cases"], "overlap"}):
+        if missing := sorted({ratio.case for ratio in ALL_RATIOS} - {*run["cases"], "overlap"}):
             parser.error(f"{path} lacks {', '.join(missing)}")
     page = arguments.page.read_text()
     if not GENERATED.search(page):
         parser.error(f"{arguments.page} lacks the comments that mark the place for the tables")
 
     plot(runs, arguments.page.parent / "images/performance.png")
-    parts = [setups(runs), ratios(runs), "![Time in a compiled loop, over that of C](images/performance.png)"]
+    plot_applications(runs[0], arguments.page.parent / "images/applications.png")
+    order = f"Each cell holds the figures for {' / '.join(run['setup']['mpi'] for run in runs)}."
+    parts = [setups(runs), "### Whole steps", order, application_ratios(runs), "### Messages, memory and compiling"]
+    parts += [ratios(runs), "![Time in a compiled loop, over that of C](images/performance.png)"]
     for run in runs:
         parts += [f"### Medians on {run['setup']['mpi']}", medians(run)]
     arguments.page.write_text(GENERATED.sub(lambda _: "\n" + "\n\n".join(parts) + "\n\n", page))

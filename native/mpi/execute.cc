@@ -6,8 +6,8 @@
 #include "monitor/debug.h"
 #include "monitor/watchdog.h"
 #include "mpi/collectives.h"
+#include "mpi/group.h"
 #include "mpi/nonblocking.h"
-#include "mpi/point_to_point.h"
 
 namespace tokenize_pass {
 namespace {

@@ -56,9 +56,6 @@ class Transfer {
   Pool::Buffer outgoing_, incoming_;
 };
 
-// Behaves as if all ops were posted in order and then waited for.
-void RunPointToPoint(const std::vector<Op>& ops, Memory& memory);
-
 // Swaps host buffers with the rank that is as far from the last rank as this one is from the first.
 void SwapWithMirror(const Op& op, const std::byte* in, std::byte* out, Memory& memory);
 

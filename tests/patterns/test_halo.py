@@ -122,7 +122,7 @@ def test_update_of_a_pytree_and_of_a_block_that_is_all_halo():
         expected = {name: padded_block(grid, field, (1, 1)) for name, field in fields.items()}
         stale = {name: np.pad(own_block(grid, x), [(1, 1), (1, 1), (0, 0)][: x.ndim]) for name, x in fields.items()}
         jax.tree.map(np.testing.assert_array_equal, tp.halo_update(stale, 1, grid), expected)
-        with pytest.raises(ValueError, match="without its halo"):
+        with pytest.raises(ValueError, match="once its halo is taken off"):
             tp.halo_update(np.ones((2, 5)), 1, grid)
 
 

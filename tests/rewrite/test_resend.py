@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax import lax
 
 import tokenize_pass as tp
 
-pytestmark = pytest.mark.ranks(3)
+on_three = pytest.mark.ranks(3)
 
 
 def layers(shards, context=tp.resend):
@@ -58,12 +59,14 @@ def temporaries(f, x):
     [(layers, layers_in_one_process, (2, 2, 6)), (ring, ring_in_one_process, (4,))],
     ids=["layers", "ring"],
 )
+@on_three
 def test_derivatives(local, whole, shape):
     assert_same_gradient(tp.auto_order(local), whole, everyones(*shape))
     assert_same_hessian_product(tp.auto_order(local), whole, everyones(*shape))
     assert tp.check(jax.grad(tp.auto_order(local)), everyones(*shape)[RANK]).proved
 
 
+@on_three
 def test_sends_and_receives_of_ranks_that_differ():
     @tp.auto_order
     @jax.checkpoint
@@ -82,6 +85,7 @@ def test_sends_and_receives_of_ranks_that_differ():
     assert_same_gradient(relay, whole, everyones(2))
 
 
+@on_three
 def test_only_a_backward_pass_sends_again():
     shards = everyones(2, 2, 6)[RANK]
     with executed() as calls:
@@ -90,6 +94,7 @@ def test_only_a_backward_pass_sends_again():
     assert [op for op, *_ in calls] == ["allgather"] * 4 + ["allgather", "reduce_scatter"] * 2
 
 
+@on_three
 def test_memory():
     shards = jnp.ones((32, 40, 120))
     assert temporaries(layers, shards) < temporaries(lambda x: layers(x, contextlib.nullcontext), shards) / 5
@@ -98,6 +103,7 @@ def test_memory():
 
 
 @pytest.mark.parametrize("op", [tp.allreduce, lambda x: tp.sendrecv(x, x, LEFT, RIGHT)], ids=["collective", "sendrecv"])
+@on_three
 def test_check_finds_ranks_that_disagree(op):
     @tp.auto_order
     @jax.checkpoint
@@ -105,10 +111,30 @@ def test_check_finds_ranks_that_disagree(op):
         with tp.resend() if RANK else contextlib.nullcontext():
             return jnp.sin(op(x))
 
-    with pytest.raises(tp.ScheduleError, match="only one rank sends the message again"):
+    with pytest.raises(tp.ScheduleError, match="do not send the same messages again"):
         tp.check(jax.grad(f), 1.0)
 
 
+@pytest.mark.slow
+def test_a_rank_without_the_checkpoint_gets_no_wrong_gradient(run_job):
+    source = """
+        import jax, jax.numpy as jnp, tokenize_pass as tp
+        from mpi4py import MPI
+
+        def f(x):
+            with tp.resend():
+                return jnp.sin(x * tp.sendrecv(x, x, 1 - world.rank, 1 - world.rank, comm=world))
+
+        world = MPI.COMM_WORLD
+        print("gradient", jax.grad(tp.auto_order(jax.checkpoint(f) if world.rank else f))(1.0), flush=True)
+    """
+    job = run_job(source, 2)
+    assert job.status != 0
+    assert "under tp.resend() in a checkpoint" in job.stderr
+    assert not re.search(r"gradient \S", job.stdout)
+
+
+@on_three
 def test_request_is_refused():
     with pytest.raises(NotImplementedError, match=r"test_resend.py.*cannot be made again"), tp.resend():
         tp.auto_order(lambda x: tp.wait(tp.iallreduce(x)))(1.0)

@@ -155,3 +155,16 @@ def test_check_ranks_reads_a_view():
         return jax.grad(tp.global_view(lambda block: rows.join(block).std()))(x[:rank])
 
     assert tp.check_ranks(program, 4, np.ones(4, np.float32)).proved
+
+
+@pytest.mark.ranks(3)
+def test_polynomials_segments_and_solves_with_a_shared_matrix():
+    def f(x):
+        density = jax.scipy.stats.multivariate_normal.logpdf(x, x.mean(0), x.T @ x)
+        largest = jax.ops.segment_max(jax.lax.stop_gradient(x), jnp.arange(len(x)) % 2, 2)
+        return jnp.sum(density * jnp.polyval(jnp.arange(3.0), jnp.tanh(x[:, 0]))) * jnp.sin(largest).sum()
+
+    x = noise(9, 2)
+    value, gradient = jax.jit(jax.value_and_grad(f))(x)
+    found = jax.value_and_grad(tp.global_view(lambda block: f(ROWS.join(block))))(own(x))
+    assert_close(found, (value, own(gradient)), 1e-3)

@@ -39,7 +39,8 @@ def newton(apply, b):
 
 def integrate(solver, apply, b):
     term, steps = dx.ODETerm(lambda t, y, _: -apply(y) - y**3), dx.PIDController(1e-4, 1e-4)
-    return dx.diffeqsolve(term, solver, 0.0, 1.0, None, b, stepsize_controller=steps).ys[0]
+    between = dx.SaveAt(ts=[0.9])
+    return dx.diffeqsolve(term, solver, 0.0, 1.0, None, b, stepsize_controller=steps, saveat=between).ys[0]
 
 
 # Each with the derivative that is taken of it
@@ -50,7 +51,7 @@ SOLVERS = {
     "lbfgs": (lambda apply, b: descend(optax.lbfgs(), apply, b), None),
     "lamb": (lambda apply, b: descend(optax.chain(optax.clip_by_global_norm(1), optax.lamb(0.1)), apply, b), None),
     "newton": (newton, "outside"),
-    "adaptive": (lambda apply, b: integrate(dx.Bosh3(), apply, b), None),
+    "adaptive": (lambda apply, b: integrate(dx.Bosh3(), apply, b), "outside"),
     "implicit": (
         lambda apply, b: integrate(dx.ImplicitEuler(optx.Newton(1e-6, 1e-6, linear_solver=KRYLOV)), apply, b),
         None,

@@ -1,11 +1,12 @@
 """What a global view cannot do ends in an error with the user's line."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
-from harness.support import RANK
+from harness.support import RANK, assert_close
 from jax import lax
 
 import tokenize_pass as tp
@@ -57,8 +58,9 @@ def test_join_outside_a_view(wrap):
         lambda: tp.global_view(lambda block: ((2.0 + RANK) * ROWS.join(block)).sum())(own(X)),
         lambda: tp.global_view(lambda block: ((X[:2, None] + RANK) * ROWS.join(block)).sum())(own(X)),
         lambda: jax.grad(lambda b: (1.0 + RANK) * tp.global_view(lambda b: ROWS.join(b).std())(b))(own(X)),
+        lambda: tp.global_view(lambda block: tp.Partition([len(block)] * 2).join(block).mean())(own(X)),
     ],
-    ids=["argument", "number", "constant", "cotangent"],
+    ids=["argument", "number", "constant", "cotangent", "counts"],
 )
 def test_a_value_that_only_the_run_shows_to_differ(program):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="not the same on all ranks"):
@@ -79,3 +81,21 @@ def test_a_shared_value_among_blocks_needs_a_mark(order):
     for function, x in ((reduced, own(X)), (argument, 2.0)):
         with pytest.raises(NotImplementedError, match=r"test_refusals.py:\d+.*tp.replicate"):
             order(function)(x)
+
+
+@pytest.mark.parametrize("copy", [tp.replicate, tp.allreduce])
+@pytest.mark.parametrize("order", [lambda f: tp.global_view(jax.grad(f)), lambda f: jax.grad(tp.global_view(f))])
+def test_a_value_that_meets_a_global_array_takes_no_mark(copy, order):
+    with pytest.raises(NotImplementedError, match=r"test_refusals.py:\d+. Its gradient would be added .* twice"):
+        order(lambda c: (jnp.sin(copy(c)) * ROWS.join(own(X))).sum())(2.0)
+
+
+def test_nor_does_it_outside_the_view():
+    scaled = tp.global_view(lambda a, b: ROWS.block(a * ROWS.join(b * own(X))))
+
+    def loss(mark, c):
+        return tp.allreduce(scaled(mark(c), tp.replicate(c)).sum(), replicated=True)
+
+    with pytest.warns(tp.ScheduleWarning, match=r"replicate at .*test_refusals.py:\d+ meets a global array"):
+        jax.grad(tp.auto_order(functools.partial(loss, tp.replicate)))(2.0)
+    assert_close(jax.grad(tp.auto_order(functools.partial(loss, lambda c: c)))(2.0), 4 * X.sum())

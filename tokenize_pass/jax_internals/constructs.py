@@ -143,6 +143,7 @@ class Deferred:
 
     written: Jaxpr
     make_body: Callable[[], Jaxpr]
+    shared_inputs: Callable[[Any], Sequence[bool]]  # those that it takes for one variable of a communicator's ranks
 
     @property
     def body(self) -> Jaxpr:

@@ -106,7 +106,7 @@ def lower_in_line(ctx: mlir.LoweringRuleContext, *operands: Any, body: Jaxpr) ->
 def lower_as_function(ctx: mlir.LoweringRuleContext, *operands: Any, body: Jaxpr) -> Sequence[Any]:
     """A call that XLA leaves as it is. `body` communicates."""
     results = mlir.core_call_lowering(ctx, *operands, name="section", call_jaxpr=body)
-    call = ctx.tokens_out.get(EFFECT).owner  # type: ignore[union-attr]
+    call: Any = ctx.tokens_out.get(EFFECT).owner  # type: ignore[union-attr]
     call.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute({"inlineable": "false"})
     return results  # type: ignore[no-any-return]
 

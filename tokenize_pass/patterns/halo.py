@@ -41,7 +41,7 @@ def halo_exchange(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any
     Args:
         x: A pytree of fields without a halo. Their leading axes are the grid's, and further axes get no halo.
         width: The number of cells on each side: one number, or one for each axis of the grid. It may be 0, and at most
-            the size of the block.
+            the size of the block without a halo.
         comm: A communicator from `Create_cart`. All its ranks call this.
 
     Returns:
@@ -66,15 +66,16 @@ def halo_exchange(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any
 
 @keeps_type
 def halo_update(x: Any, width: int | Sequence[int], comm: MPI.Cartcomm) -> Any:
-    """Fills the halo that a block already has with its neighbours' cells, corners included.
+    """Fills the halo that a block already has with its neighbours' cells.
 
-    Cells beyond a wall are left alone, so they can hold a boundary condition. On a CPU, a compiled loop updates a large
-    float field where it lies. The messages are as many as those of `halo_exchange`, with the same tags.
+    A wall is the end of an axis that is not periodic. Corners are filled too, except those beyond a wall. Cells beyond
+    a wall are left alone, so they can hold a boundary condition. On a CPU, a compiled loop updates a large float field
+    where it lies. The messages are as many as those of `halo_exchange`, with the same tags.
 
     Args:
         x: A pytree of fields whose outer `width` cells are the halo. Their leading axes are the grid's.
         width: The number of cells on each side: one number, or one for each axis of the grid. It may be 0, and at most
-            the size of the block.
+            the size of the block without a halo.
         comm: A communicator from `Create_cart`. All its ranks call this.
 
     Returns:
@@ -105,7 +106,7 @@ def _checked(name: str, x: Any, width: Any, comm: Any, layers: int) -> tuple[Com
         if len(shape) < len(widths):
             raise ValueError(f"{name} on a grid of {len(widths)} axes got a field of shape {shape}")
         if any((layers + 1) * cells > length for cells, length in zip(widths, shape, strict=False)):
-            block = f"block of shape {shape}{' without its halo' * bool(layers)}"
+            block = f"block of shape {shape}{', once its halo is taken off' * bool(layers)}"
             raise ValueError(
                 f"a halo of width {widths} is wider than this rank's {block}, so it would reach past the nearest "
                 "neighbour. Use a narrower halo, or fewer ranks along that axis."

@@ -63,8 +63,8 @@ def passive() -> Iterator[None]:
 def resend() -> Iterator[None]:
     """A context whose ops `jax.checkpoint` sends again in the backward pass, where it would save their results.
 
-    That trades messages for memory, as training with sharded weights needs. Outside a checkpoint it changes nothing. It
-    takes no nonblocking op.
+    That holds under every policy of the checkpoint. It trades messages for memory, as training with sharded weights
+    needs. Outside a checkpoint it changes nothing. It takes no nonblocking op.
 
     Trap:
         All ranks of an op must use it, inside checkpoints that enclose the same ops. `check` finds ranks that do not.

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from mpi4py import MPI
 
 from tokenize_pass.ir.call import Block, Call, Repetition, Site
@@ -23,11 +24,16 @@ from tokenize_pass.primitives.assertions import refuse_if
 from tokenize_pass.primitives.checksums import checksum
 from tokenize_pass.primitives.communication import PRIMITIVES, communicate, split_operands
 
-_TICKET = Block((), np.dtype(np.uint32))
+# No cotangent has an odd number of bytes, so a rank that awaits one cannot take a ticket for it.
+_TICKET = Block((5,), np.dtype(np.uint8))
 _CROSSED = (
     "this message is sent again under tp.resend(), but another has come in its place. The ranks' checkpoints must "
     "enclose the same ops"
 )
+
+
+def _ticket(array: Any) -> Any:
+    return jnp.resize(lax.bitcast_convert_type(checksum(jnp.asarray(array)), np.uint8), _TICKET.shape)
 
 
 def _first(call: Call, *operands: Any) -> tuple[list[Any], Any]:
@@ -36,7 +42,7 @@ def _first(call: Call, *operands: Any) -> tuple[list[Any], Any]:
     results = communicate(call.replace(repetition=call.repetition if call.derivative else Repetition.FIRST), *given)
     if not call.is_point_to_point:
         return results.flat(), ()
-    tickets = [None if array is None else checksum(jnp.asarray(array)) for array in (given.data, results.data)]
+    tickets = [None if array is None else _ticket(array) for array in (given.data, results.data)]
     return results.flat(), (*tickets, results.status)
 
 
@@ -53,7 +59,7 @@ def _again(call: Call, saved: Any, *operands: Any) -> list[Any]:
     results = communicate(call, [token] if call.chained else anchors, data, envelope)
     if expected is not None and call.source != MPI.PROC_NULL:
         assert isinstance(call.site, Site)
-        crossed = (arrived != expected) & (status is None or status[0] != MPI.PROC_NULL)
+        crossed = jnp.any(arrived != expected) & (status is None or status[0] != MPI.PROC_NULL)
         refuse_if(crossed, _CROSSED, comm=call.comm, site=call.site, anchors=[results.token])
     return results._replace(status=status).flat()
 

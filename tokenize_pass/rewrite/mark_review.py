@@ -10,6 +10,7 @@ No mark can be inserted safely, since the ranks may run different code. Where a 
 from __future__ import annotations
 
 import enum
+import itertools
 import sys
 import warnings
 import weakref
@@ -85,9 +86,9 @@ def _unmarked_use(once: str, other: str, site: Any) -> Mistake:
     stand_in = sys.modules.get("tokenize_pass.compat.mpi4jax") is not None
     return Mistake(
         f"The gradient is likely wrong: {once} counts once for all ranks, but {other}, so each rank gets only its own "
-        "part of the cotangent. Pass it through tp.replicate before that use, or drop replicated=True."
-        + ' For the allreduce of mpi4jax, call tokenize_pass.compat.install(allreduce="exact").'
-        * stand_in,
+        "part of the cotangent. Pass it through tp.replicate before that use"
+        + (", or drop replicated=True." if "replicated=True" in once else ".")
+        + ' For the allreduce of mpi4jax, call tokenize_pass.compat.install(allreduce="exact").' * stand_in,
         site,
     )
 
@@ -134,14 +135,17 @@ class _Sorts(Dataflow):
         elif once := _first(self._with_inputs(operand), _Sort.ONCE):
             mistakes |= {_unmarked_use(once, f"goes into {_name(call)} as if it were this rank's own", call.site)}
         self.sent |= mistakes if call.kind is Kind.SEND else NOTHING
-        return mistakes | {_Origin(_sort_of_result(call), f"the result of {_name(call)}")}
+        what = "a value that is computed from" if call.kind is Kind.JOIN else "the result of"
+        return mistakes | {_Origin(_sort_of_result(call), f"{what} {_name(call)}")}
 
     def equation(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
         if any(inputs) and (site := source_lines.equation_site(eqn)) is not source_lines.NOWHERE:
             self._site = site
         # A bwd rule may be a mark that is written by hand, and a global view is reviewed when it is transposed.
-        if is_custom_pullback(eqn) or isinstance(construct_of(eqn), Deferred):
+        if is_custom_pullback(eqn):
             return [_mistakes(joined(inputs))] * len(eqn.outvars)
+        if isinstance(view := construct_of(eqn), Deferred):
+            return [_mistakes(joined(inputs)) | self._marked_again(view, inputs)] * len(eqn.outvars)
         if EFFECT in eqn.effects and isinstance(solve := construct_of(eqn), LinearSolve):
             if not any(call.kind in _TAKE_ONCE for call in calls_in(solve.matvec)):
                 return [_mistakes(joined(inputs))] * len(eqn.outvars)  # a symmetric one needs no such mark
@@ -150,6 +154,19 @@ class _Sorts(Dataflow):
             vector = self.follow(solve.matvec, [*constants, *self.follow(solve.matvec, [*constants, *vector])])
             return [*vector, *[NOTHING] * (len(eqn.outvars) - len(vector))]
         return super().equation(eqn, inputs)
+
+    def _marked_again(self, view: Deferred, inputs: list[Facts]) -> Facts:
+        copies = [None if _first(facts, _Sort.OWN) else _first(facts, _Sort.COPY, _Sort.GATHERED) for facts in inputs]
+        shared = view.shared_inputs(self._comm) if any(copies) else ()
+        return frozenset(
+            Mistake(
+                f"The gradient is likely wrong: {copy} meets a global array in the view at {self._site}, so its "
+                "cotangent is added over the ranks twice. Drop the tp.replicate, or pass replicated=True to the "
+                "allreduce.",
+                self._site,
+            )
+            for copy in filter(None, itertools.compress(copies, shared))
+        )
 
     def local(self, eqn: Equation, inputs: list[Facts]) -> list[Facts]:
         facts, name = joined(inputs), eqn.primitive.name

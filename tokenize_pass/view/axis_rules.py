@@ -169,7 +169,7 @@ def _scatter(eqn: Equation) -> Relations:
     for index, update in zip(_axes(indices)[:-1], _axes(updates, numbers.update_window_dims), strict=True):
         if (axis := batches.get(index[1], -1)) >= 0:
             yield Same([index, update, (operand, axis), (result, axis)])
-        elif eqn.primitive.name == "scatter-add":
+        elif eqn.primitive.name in ("scatter-add", "scatter-max", "scatter-min"):
             yield Reduced([index, update])
 
 
@@ -178,6 +178,13 @@ def _leading(core: int) -> Rule:
     return lambda eqn: _paired(
         *(_axes(atom)[: len(shape_of(eqn.invars[0])) - core] for atom in (*eqn.invars, *eqn.outvars))
     )
+
+
+def _triangular_solve(eqn: Equation) -> Relations:
+    """Each right-hand side is solved by itself."""
+    yield from _leading(2)(eqn)
+    free = len(shape_of(eqn.invars[1])) - (1 if eqn.params["left_side"] else 2)
+    yield Same([(eqn.invars[1], free), (eqn.outvars[0], free)])
 
 
 def _convolution(eqn: Equation) -> Relations:
@@ -206,10 +213,10 @@ _ELEMENTWISE = """
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
     sin sinh sqrt square stop_gradient sub tan tanh xor zeta random_bits random_fold_in random_seed random_split
     random_unwrap random_wrap threefry2x32 tile acospi asinpi atan2pi atanpi cospi sinpi tanpi exp2m1 log2p1 fma
-    fmuladd mulhi one_minus_square random_clone stage zeros_like
+    fmuladd mulhi one_minus_square polynomial random_clone stage zeros_like
 """
 _REDUCTIONS = "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin"
-MATRIX_FUNCTIONS = ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve")
+MATRIX_FUNCTIONS = ("cholesky", "eig", "eigh", "lu", "qr", "geqrf", "geqp3", "svd", "triangular_solve")
 _WINDOWS = "reduce_window_sum reduce_window_max reduce_window_min select_and_scatter_add select_and_gather_add"
 _PREFIXES = "cumsum cumprod cummax cummin cumlogsumexp"
 
@@ -243,6 +250,7 @@ RULES: dict[str, Rule] = {
     "stack": lambda eqn: _stacked(eqn.invars, eqn.outvars[0], eqn.params["axis"]),
     "top_k": lambda eqn: _alike(eqn, [eqn.params.get("axis", len(shape_of(eqn.invars[0])) - 1)]),
     "transpose": lambda eqn: _paired([(eqn.invars[0], a) for a in eqn.params["permutation"]], _axes(eqn.outvars[0])),
+    "triangular_solve": _triangular_solve,
     "unstack": lambda eqn: _stacked(eqn.outvars, eqn.invars[0], eqn.params["axis"]),
 }
 

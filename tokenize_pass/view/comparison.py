@@ -27,6 +27,6 @@ def compare(assumed: Assumed, values: Sequence[Any], comm: Communicator, site: S
     complaint = (
         "in this global view, an argument, a cotangent or a Python number meets a global array, but is not the same on "
         f"all ranks.{lines} Use what differs between `block` and `join`. Pass a result through tp.replicate before a "
-        "rank uses it in its own way"
+        "rank uses it in its own way. Or else the ranks have given tp.Partition different lists"
     )
     refuse_differing(own, complaint, comm, site)

@@ -23,6 +23,8 @@ _REDUCTIONS = {
     "dot_general": Reduction.SUM,
     "conv_general_dilated": Reduction.SUM,
     "scatter-add": Reduction.SUM,
+    "scatter-max": Reduction.MAX,
+    "scatter-min": Reduction.MIN,
     "reduce_prod": Reduction.PROD,
     "reduce_max": Reduction.MAX,
     "reduce_min": Reduction.MIN,
@@ -62,10 +64,10 @@ def split_reductions(eqn: Equation, inference: Inference) -> list[Reduced]:
 def own_parts(eqn: Equation, inputs: Sequence[Any], inference: Inference) -> Parts:
     reduced = split_reductions(eqn, inference)
     parts = Parts(_REDUCTIONS[eqn.primitive.name], source_lines.site_outside_libraries(eqn), {})
-    inputs, first = list(inputs), 0
+    inputs, first = list(inputs), int(eqn.primitive.name.startswith("scatter"))
     if eqn.primitive.name == "scatter-add":
         parts.add(frozenset(), inputs[0])
-        inputs[0], first = jnp.zeros_like(inputs[0]), 1
+        inputs[0] = jnp.zeros_like(inputs[0])
     all_runs = [layouts.runs(inference.axis(one.places[0]), size_of(one.places[0])) for one in reduced]
     for runs in itertools.product(*all_runs):
         operands = list(inputs)

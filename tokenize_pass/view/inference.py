@@ -87,7 +87,8 @@ def _needs_all(eqn: Equation) -> Exception:
         return _refusal(eqn, "gets or gives a global array, and the package knows no way to run it on blocks")
     if eqn.primitive.name in MATRIX_FUNCTIONS:
         return _refusal(eqn, "works on a whole matrix, which no rank holds", _MATRIX_FREE)
-    return _refusal(eqn, "works along a split axis, so some rank would need the whole array")
+    by_row = " To pick one element of each row, use jnp.take_along_axis." * (eqn.primitive.name == "gather")
+    return _refusal(eqn, "works along a split axis, so some rank would need the whole array", _BY_HAND + by_row)
 
 
 class Inference:

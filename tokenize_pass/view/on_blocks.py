@@ -93,7 +93,7 @@ def _results(eqn: Equation, inputs: list[Any], inference: Inference) -> Sequence
     name = eqn.primitive.name
     types: list[Any] = [var.aval for var in eqn.outvars]
     shapes = [layouts.own_shape(shape_of(var), inference.layout(var)) for var in eqn.outvars]
-    if name == "empty":  # the ranks may compare it
+    if name in ("empty", "empty2"):  # the ranks may compare it
         return [jax.numpy.zeros(shapes[0], types[0].dtype)]
     if not any(map(inference.layout, (*eqn.invars, *eqn.outvars))):
         return jaxprs.rebind(eqn, inputs)

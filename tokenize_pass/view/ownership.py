@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 
-from tokenize_pass.ir.call import Communicator
-from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.ir.call import Call, Communicator
+from tokenize_pass.ir.kinds import VIEW_ENDS, Kind
 from tokenize_pass.jax_internals import jaxprs
 from tokenize_pass.jax_internals.constructs import is_callback
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
 from tokenize_pass.jax_internals.source_lines import site_outside_libraries
+from tokenize_pass.primitives.chain import has_tangent
 from tokenize_pass.primitives.communication import call_of
 from tokenize_pass.primitives.side_effect import side_effect_p
 from tokenize_pass.view import layouts
@@ -33,7 +34,7 @@ class Assumed(NamedTuple):
     """What must be the same on the ranks of one communicator."""
 
     inputs: list[Any]  # variables of the program: its arguments and constants
-    literals: list[Any]
+    literals: list[Any]  # and the counts of the partitions
     uses: list[str]  # the lines where the inputs are needed so
 
 
@@ -49,6 +50,11 @@ def _reach(edges: Mapping[int, Sequence[Any]], seeds: Iterable[tuple[Any, Any]])
     return found
 
 
+def _gives_differentiated_copy(call: Call) -> bool:
+    is_copy = call.kind is Kind.REPLICATE or (call.kind.spec.same_on_all_ranks and not call.replicated)
+    return is_copy and call.differentiated and not call.derivative
+
+
 class Ownership:
     """With regard to one communicator. An array that is split over it is global, and takes no part in the flow."""
 
@@ -58,6 +64,8 @@ class Ownership:
         self._backwards: dict[int, list[Any]] = collections.defaultdict(list)
         self._needed: list[tuple[Any, Equation]] = []
         self._reduced: list[tuple[Any, Equation]] = []
+        self._copies: list[tuple[Any, Call]] = []  # the same on all ranks, and their cotangents are added over them
+        self._counts: set[Any] = set()
         self._sources = [
             (var, origin)
             for var, origins in zip(self._jaxpr.invars, inputs, strict=True)
@@ -112,6 +120,10 @@ class Ownership:
 
     def _op(self, eqn: Equation) -> bool:
         call, results = eqn.params["call"], eqn.outvars[1:]
+        if call.comm is self._comm and call.kind in VIEW_ENDS:
+            self._counts.add(call.counts)
+        elif layouts.overlap(call.comm, self._comm) and call.comm.size > 1 and _gives_differentiated_copy(call):
+            self._copies += [(var, call) for var in results]
         if call.kind is Kind.REPLICATE or not layouts.overlap(call.comm, self._comm):
             self._flow(eqn.invars, results)
         elif not (call.kind.spec.same_on_all_ranks and layouts.covers(call.comm, self._comm)):
@@ -120,7 +132,24 @@ class Ownership:
             self._sources.append((eqn.invars[0], f"an argument that is joined at {call.site}"))
         return call.kind is Kind.JOIN and call.comm is self._comm
 
+    def _refuse_second_marks(self) -> None:
+        floats = {key: [atom for atom in atoms if has_tangent(atom.aval)] for key, atoms in self._forwards.items()}
+        copies = _reach(floats, self._copies)
+        for atom, eqn in self._needed:
+            if id(atom) in copies and id(atom) not in self._own:
+                call = copies[id(atom)][1]
+                remedy = (
+                    "Use the value from before tp.replicate there, and the marked one only with blocks."
+                    if call.kind is Kind.REPLICATE
+                    else "Use tp.allreduce(replicated=True), or tp.passive() if the result is a constant."
+                )
+                raise NotImplementedError(
+                    f"In a global view, the result of {call.name} at {call.site} meets a global array at "
+                    f"{site_outside_libraries(eqn)}. Its gradient would be added over the ranks twice. {remedy}"
+                )
+
     def refuse_mixtures(self) -> None:
+        self._refuse_second_marks()
         for atom, eqn in self._needed:
             if origin := self.origin(atom):
                 use = "decides a loop or branch over global arrays" if wiring_of(eqn) else "meets a global array"
@@ -147,4 +176,4 @@ class Ownership:
         inputs = [var for var in (*self._jaxpr.constvars, *self._jaxpr.invars) if id(var) in reached]
         literals = [atom.val for atom, _ in reached.values() if isinstance(atom, Literal)]
         uses = dict.fromkeys(str(site_outside_libraries(reached[id(var)][1])) for var in inputs if var.aval.size)
-        return Assumed(inputs, literals, list(uses))
+        return Assumed(inputs, [*literals, *self._counts], list(uses))

@@ -106,6 +106,10 @@ def _on_the_chain(context: RuleContext, chain: Chain, inputs: list[Any]) -> Thre
     return chain.advanced(token), outputs
 
 
+def _as_construct(program: Program) -> constructs.Deferred:
+    return constructs.Deferred(program.jaxpr, lambda: program.body, program.shared_inputs)
+
+
 RULES: dict[Any, Rule] = {view_p: _on_the_chain}
 
 view_p.def_impl(_run)
@@ -115,5 +119,5 @@ ad.primitive_jvps[view_p] = _jvp
 ad.primitive_transposes[view_p] = _transpose
 batching.fancy_primitive_batchers[view_p] = _batch
 transformations.split_with(view_p, _split)
-constructs.add_view(view_p, lambda params: constructs.Deferred(params["program"].jaxpr, lambda: params["program"].body))
+constructs.add_view(view_p, lambda params: _as_construct(**params))
 jaxprs.print_with(view_p, lambda program: {"jaxpr": program.body})

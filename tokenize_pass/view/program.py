@@ -44,14 +44,26 @@ class Program:
     def changed(self, jaxpr: Jaxpr, inputs: Sequence[Port], outputs: Sequence[Port]) -> Program:
         return Program(jaxpr, inputs, outputs, self.site)
 
-    @functools.cached_property
-    def body(self) -> Jaxpr:
-        """The same on this rank's blocks. It must not be differentiated, since the custom rules are gone."""
+    def _inferred(self) -> tuple[Jaxpr, Inference]:
         flat, inference = flattened(self.jaxpr), Inference()
         inner = jaxprs.unclosed(flat)
         inference.read(flat)
         _prescribe(inference, [*inner.invars, *inner.outvars], [*self.inputs, *self.outputs])
         inference.solve()
+        return flat, inference
+
+    def shared_inputs(self, comm: Communicator) -> list[bool]:
+        """Which inputs meet an array that is split over ranks of `comm`."""
+        flat, inference = self._inferred()
+        ownerships = _ownerships(flat, inference, self.inputs).items()
+        shared = {var for other, one in ownerships if layouts.overlap(comm, other) for var in one.assumed().inputs}
+        return [var in shared for var in jaxprs.unclosed(flat).invars]
+
+    @functools.cached_property
+    def body(self) -> Jaxpr:
+        """The same on this rank's blocks. It must not be differentiated, since the custom rules are gone."""
+        flat, inference = self._inferred()
+        inner = jaxprs.unclosed(flat)
         inference.refuse_what_needs_whole_arrays()
         self._refuse_global_results(inner, inference)
         ownerships = _ownerships(flat, inference, self.inputs)

@@ -47,7 +47,7 @@ def _of_passes(pair: tuple[Posting, Posting]) -> Mismatch | None:
     one, other = (request.part.step for request in pair)
     if one.call.repetition != other.call.repetition:
         advice = "All ranks of an op must put it under tp.resend(), inside checkpoints that enclose the same ops."
-        return Mismatch("resend", "only one rank sends the message again", pair, advice)
+        return Mismatch("resend", "the ranks do not send the same messages again", pair, advice)
     if (one.derivative, one.backward) == (other.derivative, other.backward):
         return None
     return Mismatch("transformation", "ops of different passes meet", pair, SAME_TRANSFORMATIONS)
