@@ -49,6 +49,20 @@ def test_reverse_mode(name):
     assert_close(tp.auto_order(lambda x: GRADIENTS[name](local, x))(xs[RANK]), jax.grad(whole)(xs)[RANK])
 
 
+def test_equinox_keeps_the_tangents_of_filter_jvp():
+    """It tells them by the class of their tracers."""
+    xs = everyones(2)
+
+    @tp.auto_order
+    def tangents(x):
+        _, (sent, name, count) = eqx.filter_jvp(lambda x: (tp.allreduce(x**2), "name", jnp.arange(2)), (x,), (x,))
+        _, (kept, constant) = eqx.filter_jvp(lambda x: (x**2, jnp.ones(2)), (x,), (x,))
+        assert name is count is constant is None
+        return sent, kept
+
+    assert_close(tangents(xs[RANK]), (2 * jnp.sum(xs**2, 0), 2 * xs[RANK] ** 2))
+
+
 def test_forward_mode_and_second_order():
     @tp.auto_order
     def derivatives(x, v):

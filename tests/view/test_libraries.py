@@ -48,6 +48,7 @@ SOLVERS = {
     "cg": (lambda apply, b: linalg.cg(apply, b, tol=1e-12)[0], "inside"),
     "gmres": (lambda apply, b: linalg.gmres(apply, b, tol=1e-12, restart=4)[0], "outside"),
     "bicgstab": (lambda apply, b: linalg.bicgstab(apply, b, tol=1e-12)[0], None),
+    "lineax": (lambda apply, b: lx.linear_solve(lx.FunctionLinearOperator(apply, b), b, KRYLOV).value, "inside"),
     "lbfgs": (lambda apply, b: descend(optax.lbfgs(), apply, b), None),
     "lamb": (lambda apply, b: descend(optax.chain(optax.clip_by_global_norm(1), optax.lamb(0.1)), apply, b), None),
     "newton": (newton, "outside"),

@@ -156,3 +156,8 @@ def as_counter_based_bits(eqn: Equation) -> Callable[[Any], Any] | None:
 def is_array(value: Any) -> bool:
     """Whether JAX takes it for an array, as it does a Python number."""
     return bool(core.valid_jaxtype(value))
+
+
+def is_from_equinox(function: Any) -> bool:
+    """Equinox is what lineax, optimistix and diffrax are built on."""
+    return str(getattr(function, "__module__", "")).partition(".")[0] == "equinox"

@@ -26,6 +26,11 @@ def with_tangents(jaxpr: Jaxpr, nonzero: Sequence[bool]) -> tuple[Jaxpr, Sequenc
     return ad.jvp_jaxpr(jaxpr, nonzero, False)
 
 
+def carries_tangent(value: Any) -> bool:
+    """In the `jax.jvp` that is running now."""
+    return isinstance(value, ad.JVPTracer) and value._trace.main is core.trace_ctx.trace.main
+
+
 def batched(jaxpr: Jaxpr, axis: Any, mapped: Sequence[bool]) -> tuple[Jaxpr, Sequence[bool]]:
     """The batch is on axis 0. Also says which outputs have one."""
     return batching.batch_jaxpr(jaxpr, axis, mapped, False)

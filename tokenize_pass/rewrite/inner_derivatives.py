@@ -15,7 +15,7 @@ import jax
 
 from tokenize_pass.ir.call import Call
 from tokenize_pass.ir.warning import ScheduleWarning
-from tokenize_pass.jax_internals import effect, jaxprs, source_lines
+from tokenize_pass.jax_internals import effect, jaxprs, source_lines, transformations
 from tokenize_pass.jax_internals.constructs import CustomRule, LinearSolve, While, construct_of, is_callback
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
@@ -82,6 +82,20 @@ def _warn_of_closure() -> None:
     )
 
 
+def _is_from_filter_jvp(f: Callable[..., Any]) -> bool:
+    return jaxprs.is_from_equinox(f) and "filter_jvp" in getattr(f, "__qualname__", "")
+
+
+def _sorted_by_tangent(result: Any) -> Any:
+    """Equinox's `filter_jvp` sorts results by the class of their tracers, and drops the tangents of its second part.
+
+    It saw the tracers of a jaxpr, and so has put all arrays there.
+    """
+    _, arrays, others = result
+    varying = jax.tree.map(lambda y: y if transformations.carries_tangent(y) else None, arrays)
+    return varying, jax.tree.map(lambda y: None if transformations.carries_tangent(y) else y, arrays), others
+
+
 def order_differentiated(f: Callable[..., Any], has_aux: bool, reverse: bool) -> Callable[..., Any]:
     if not contexts.is_under_auto_order() or effect.evaluates_while_tracing():
         return f
@@ -116,6 +130,7 @@ def order_differentiated(f: Callable[..., Any], has_aux: bool, reverse: bool) ->
         mode = Mode(spmd=contexts.promised_same(), left_off=_left_off(jaxpr, arguments, reverse))
         for index, output in zip(staged, on_one_chain(jaxpr, arguments, mode, auxiliary), strict=True):
             leaves[index] = output
-        return jax.tree.unflatten(tree, leaves)  # type: ignore[arg-type]
+        result = jax.tree.unflatten(tree, leaves)  # type: ignore[arg-type]
+        return _sorted_by_tangent(result) if _is_from_filter_jvp(f) else result
 
     return ordered

@@ -9,8 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tokenize_pass.jax_internals.jaxprs import Equation
-from tokenize_pass.view.flatten import is_from_equinox
+from tokenize_pass.jax_internals.jaxprs import Equation, is_from_equinox
 
 Place = tuple[Any, int]  # an operand or a result, and one of its axes
 

@@ -95,11 +95,6 @@ def _expanded(eqn: Equation, inputs: list[Any], keeps_lines: bool) -> Sequence[A
         return [lax.full(shape, 0, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)]
     if (expansion := jaxprs.expansion_of(eqn)) is not None:
         return run(expansion, inputs)
-    if is_from_equinox(eqn.primitive.impl):
+    if jaxprs.is_from_equinox(eqn.primitive.impl):  # its primitives are written in JAX
         return run(_traced(eqn.primitive.impl, eqn), inputs, keeps_lines=False)
     return jaxprs.rebind(eqn, inputs)
-
-
-def is_from_equinox(function: Any) -> bool:
-    """Its primitives, on which lineax, optimistix and diffrax are built, are written in JAX."""
-    return str(getattr(function, "__module__", "")).partition(".")[0] == "equinox"
