@@ -139,10 +139,10 @@ def tables(effort):
     counts = [len(block)] * WORLD.size
 
     def even(x):
-        tp.gather(x * tp.scatter(jnp.zeros((WORLD.size, len(x))), PEER), PEER)
+        tp.gather(tp.scatter(jnp.zeros((WORLD.size, len(x))), PEER), PEER)
 
     def uneven(x):
-        tp.gatherv(x * tp.scatterv(jnp.zeros(sum(counts)), counts, PEER), counts, PEER)
+        tp.gatherv(tp.scatterv(jnp.zeros(sum(counts)), counts, PEER), counts, PEER)
 
     for name, program in (("memory gather", even), ("memory gatherv", uneven)):
         yield name, {OURS: [_temporaries(tp.auto_order(program), block)[0] * 1e6 / block.nbytes]}
