@@ -49,7 +49,7 @@ class Ratio(NamedTuple):
         return f"{value:.2f} {'met' if met else 'MISSED'}"
 
 
-def _speed_up(case, rival, at_least=None):
+def speed_up(case, rival, at_least=None):
     return Ratio(case, f"speed-up over {rival}", rival, OURS, at_least)
 
 
@@ -60,7 +60,7 @@ def _gain(case, optimisation, at_least=None):
 def _loop_goals(op, c_variants):
     for size in LOOP_SIZES:
         yield Ratio(f"{op} {size}", "time over C's", OURS, c_variants, at_most=_OVER_C.get(size, 1.15))
-        yield _speed_up(f"{op} {size}", "mpi4jax", 1.3 if (op, size) == ("allreduce", "16 MiB") else 1)
+        yield speed_up(f"{op} {size}", "mpi4jax", 1.3 if (op, size) == ("allreduce", "16 MiB") else 1)
 
 
 def _application_goals(name, side, gradient):
@@ -79,21 +79,21 @@ APPLICATION_RATIOS = [
     list(_application_goals(name, side, gradient)) for name in APPLICATIONS for side in SIDES for gradient in (0, 1)
 ]
 RATIOS = [
-    _speed_up("call", "mpi4jax", 20),
-    _speed_up("eager", "mpi4jax", 200),
+    speed_up("call", "mpi4jax", 20),
+    speed_up("eager", "mpi4jax", 200),
     *_loop_goals("allreduce", ("C", "C, in place")),
     _gain("allreduce 16 MiB", "in_place"),
     *_loop_goals("sendrecv", "C"),
-    _speed_up("pytree", "mpi4jax", 6),
+    speed_up("pytree", "mpi4jax", 6),
     _gain("fusion", "fuse"),
-    _speed_up("halo", "mpi4jax", 1.5),
+    speed_up("halo", "mpi4jax", 1.5),
     _gain("halo", "group"),
-    _speed_up("halo gradient", "mpi4jax"),
+    speed_up("halo gradient", "mpi4jax"),
     _gain("halo gradient", "group", _gain("halo", "group")),
-    _speed_up("edges", "mpi4jax"),
+    speed_up("edges", "mpi4jax"),
     _gain("edges", "group"),
     _gain("edges gradient", "group", _gain("edges", "group")),
-    _speed_up("cg", "jit + mpi4py", 3),
+    speed_up("cg", "jit + mpi4py", 3),
     Ratio("view", "time over that of the solver written by hand", OURS, f"{OURS}, by hand", at_most=1.15),
     *(
         Ratio(f"memory {op}", "peak over input plus output", OURS, None, at_most=1.05)

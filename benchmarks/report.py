@@ -7,10 +7,18 @@ import statistics
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from goals import ALL_RATIOS, APPLICATION_RATIOS, APPLICATIONS, LOOP_SIZES, OURS, RATIOS, SIDES, shown
+from goals import ALL_RATIOS, APPLICATION_RATIOS, APPLICATIONS, LOOP_SIZES, OURS, RATIOS, SIDES, shown, speed_up
 
 COLOURS = {OURS: "#0072b2", "C": "black", "mpi4jax": "#d55e00", "jit + mpi4py": "#009e73", "JAX over gloo": "#cc79a7"}
 GENERATED = re.compile(r"(?<=<!-- report.py writes from here -->\n).*(?=<!-- to here -->)", re.DOTALL)
+HEADLINES = {
+    "heat 1024²": "a step of the heat equation, 1024² cells a rank, with `halo_update`",
+    "heat 1024² gradient": "its gradient",
+    "call": "one call of a compiled 8-byte `allreduce`",
+    "eager": "the same op outside any compiled function",
+    "allreduce 1 MiB": "a 1 MiB `allreduce` in a compiled loop",
+    "pytree": "an `allreduce` of 64 small arrays in a compiled loop",
+}
 
 
 def table(header, rows):
@@ -20,6 +28,14 @@ def table(header, rows):
 def setups(runs):
     fields = ["mpi", "jax", "mpi4jax", "python", "hardware"]
     return table(["MPI", "JAX", "mpi4jax", "Python", "hardware"], [[run["setup"][f] for f in fields] for run in runs])
+
+
+def headlines(runs):
+    rows = [
+        [work, *(f"{speed_up(case, 'mpi4jax').value(run['cases']):.1f}" for run in runs)]
+        for case, work in HEADLINES.items()
+    ]
+    return table(["speed-up over mpi4jax", *(run["setup"]["mpi"] for run in runs)], rows)
 
 
 def ratios(runs):
@@ -113,7 +129,9 @@ def main():
     plot(runs, arguments.page.parent / "images/performance.png")
     plot_applications(runs[0], arguments.page.parent / "images/applications.png")
     order = f"Each cell holds the figures for {' / '.join(run['setup']['mpi'] for run in runs)}."
-    parts = [setups(runs), "### Whole steps", order, application_ratios(runs), "### Messages, memory and compiling"]
+    parts = [headlines(runs), "![The time of a whole step and of its gradient](images/applications.png)"]
+    parts += ["## All results", "[Method](#method) explains the names.", setups(runs)]
+    parts += ["### Whole steps", order, application_ratios(runs), "### Messages, memory and compiling"]
     parts += [ratios(runs), "![Time in a compiled loop, over that of C](images/performance.png)"]
     for run in runs:
         parts += [f"### Medians on {run['setup']['mpi']}", medians(run)]
