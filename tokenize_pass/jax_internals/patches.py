@@ -17,6 +17,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops, solves
 
 from tokenize_pass.jax_internals import named_axes, versions
+from tokenize_pass.jax_internals.constants import with_constants_of
 from tokenize_pass.jax_internals.constructs import LinearSolve, Scan, While, view
 from tokenize_pass.jax_internals.effect import EFFECT
 from tokenize_pass.jax_internals.jaxprs import Equation, Jaxpr
@@ -58,7 +59,7 @@ def _lower_function(hooks: Hooks, lower: Function, ctx: Any, name: str, jaxpr: J
         kwargs["propagated_out_mem_kinds"] = (None,) * tokens + tuple(kinds)
     if hooks.is_from_auto_order(jaxpr):
         ctx.add_keepalive(_FROM_AUTO_ORDER)  # the one thing that JAX hands on from here to the compiled program
-    return lower(ctx, name, hooks.prepare_for_lowering(jaxpr), *args, **kwargs)
+    return lower(ctx, name, with_constants_of(jaxpr, hooks.prepare_for_lowering(jaxpr)), *args, **kwargs)
 
 
 def _jvp(hooks: Hooks, jvp: Function, f: Function, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
