@@ -41,6 +41,9 @@ EXAMPLES = {
     "solve in a custom_vjp on one rank": Program(
         "jvp_of_grad", ((Op("solve"),),), (Code((0,)), Code((Wrap("custom_vjp", (0,)),)))
     ),
+    "custom_vmap with only its tangents mapped": Program(
+        "vmap_of_tangents", ((Op("allreduce"),),), (Code((Wrap("custom_vmap", (0,)),)), Code((0,))), logs=True
+    ),
     "complex message in a checkpoint": Program(
         "grad", ((Op("allreduce", (((2,), "complex64"),)),),), (Code((Wrap("checkpoint", (0,)),)),) * 2
     ),

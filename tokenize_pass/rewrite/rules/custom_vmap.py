@@ -23,9 +23,10 @@ def _custom_vmap(context: RuleContext, chain: Chain, inputs: list[Any]) -> Threa
         return end.token, outputs
 
     def batched(size: int, mapped: list[Any], token: Any, inputs: list[Any]) -> tuple[Any, Any]:
-        if not any(mapped[1]):  # only the chain is batched, and the user's rule expects an argument that is
-            results = jax.vmap(plain, (0 if mapped[0] else None, None), axis_size=size)(token, inputs)
-            return results, jax.tree.map(lambda _: True, results)
+        # The user's rule expects a batched argument. Here only the chain is, or only tangents, which JAX maps itself.
+        if not any(mapped[1]):
+            results = (jax.vmap(plain, (0, None)) if mapped[0] else plain)(token, inputs)
+            return results, jax.tree.map(lambda _: mapped[0], results)
         flags: list[bool] = []
 
         def by_own_rule(*operands: Any) -> list[Any]:
