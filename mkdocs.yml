@@ -6,6 +6,7 @@ exclude_docs: "*.py"
 not_in_nav: /examples/*
 hooks: [docs/site.py]
 
+extra_css: [site.css]
 theme:
   name: material
   font: false
