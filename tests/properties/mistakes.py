@@ -136,7 +136,13 @@ class Planting(Drawing):
         role = dataclasses.replace(super().role(op), traced=False, wildcard="")
         if not any(op is planted for planted in self.planted):
             return role
-        return dataclasses.replace(role, delay=0, wildcard="source" * (self.mistake.warning == "race"), form=self.form)
+        wildcard = "source" * (self.mistake.warning == "race")
+        return dataclasses.replace(role, delay=0, wildcard=wildcard, form=self.form, buffered=False)
+
+    def code(self, program, outline, rank):
+        """Without the decorator, `vmap` leaves constant messages as they are, and so might make no mistake."""
+        code = super().code(program, outline, rank)
+        return dataclasses.replace(code, undecorated=False) if "vmap" in self.mistake.laws else code
 
     def view(self, at, steps, position):
         self.planted = tuple(dataclasses.replace(op) for op in self.mistake.ops(at))

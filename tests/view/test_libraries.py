@@ -7,7 +7,7 @@ import lineax as lx
 import optax
 import optimistix as optx
 import pytest
-from harness.support import assert_close
+from harness.support import RANK, assert_close
 from jax import lax
 from jax.scipy.sparse import linalg
 
@@ -78,6 +78,27 @@ def test_as_in_one_process(name):
     inside = tp.global_view(jax.value_and_grad(distributed, (0, 1)))
     outside = jax.value_and_grad(tp.global_view(distributed), (0, 1))
     assert_close((inside if derivative == "inside" else outside)(own(b), 1.5), (value, (own(by_b), by_shift)), 1e-7)
+
+
+def test_lineax_transposes_an_operator_that_sends_only_if_it_is_decorated():
+    rows, b = tp.Partition([3, 3]), noise(6)
+
+    def upwind(v):
+        block = rows.block(v)
+        if RANK == 0:
+            tp.send(block[-1], 1)
+        return 3 * v - rows.join(jnp.append(tp.recv(block[0], 0) if RANK else 0.0, block[:-1]))
+
+    def misfit(operator, b):
+        return jnp.sum(lx.linear_solve(lx.FunctionLinearOperator(operator, b), b, lx.GMRES(1e-5, 1e-5)).value ** 2)
+
+    def gradient(operator):
+        return jax.grad(tp.global_view(lambda block: misfit(operator, rows.join(block))))(b[rows.slice])
+
+    with pytest.raises(NotImplementedError, match="as lineax does its operator, decorate that too"):
+        gradient(upwind)
+    expected = jax.grad(lambda b: misfit(lambda v: 3 * v - jnp.append(0.0, v[:-1]), b))(b)
+    assert_close(gradient(tp.auto_order(upwind)), expected[rows.slice])
 
 
 def test_a_dense_default_solver_names_the_way_round():

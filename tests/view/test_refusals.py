@@ -99,3 +99,15 @@ def test_nor_does_it_outside_the_view():
     with pytest.warns(tp.ScheduleWarning, match=r"replicate at .*test_refusals.py:\d+ meets a global array"):
         jax.grad(tp.auto_order(functools.partial(loss, tp.replicate)))(2.0)
     assert_close(jax.grad(tp.auto_order(functools.partial(loss, lambda c: c)))(2.0), 4 * X.sum())
+
+
+@pytest.mark.ranks(3)
+def test_the_way_round_an_index_into_an_array_that_meets_a_global_one():
+    x, weights = noise(9), jnp.arange(9.0)
+
+    def view(element):
+        return tp.global_view(lambda block: jnp.sum(ROWS.join(block) * weights) + element(weights))(own(x))
+
+    with pytest.raises(NotImplementedError, match=r"holds whole is split too.*jnp.where"):
+        view(lambda v: v[3])
+    assert_close(view(lambda v: jnp.sum(jnp.where(jnp.arange(len(v)) == 3, v, 0))), x @ weights + 3)

@@ -63,6 +63,7 @@ def _refuse_off_chain(call: Call) -> None:
         raise NotImplementedError(
             f"{call.name} at {call.site} is being differentiated outside auto_order, where its partner cannot know "
             "that a derivative is due. Decorate the function that is given to jax.grad, or one that calls jax.grad. "
+            "If a solver transposes the function that holds this op, as lineax does its operator, decorate that too. "
             "If the message is a constant, put it under `with tp.passive():` on both ranks."
         )
 

@@ -36,7 +36,11 @@ _Key = tuple[int, int]  # a place, by its value's id, since a literal cannot be 
 _BY_HAND = "Take this rank's rows with the partition's `block`, work on them with ordinary ops, and `join` the result."
 _MATRIX_FREE = (
     "Use a method that needs only products with the matrix, such as CG, GMRES or L-BFGS. Solvers of lineax, optimistix "
-    "and diffrax take a dense one unless they are given another."
+    "and diffrax take a dense one unless they are given another. For a Jacobian by a few shared values, use jax.jacfwd."
+)
+_UNFIT = (
+    "An array that every rank holds whole is split too, once it meets a global array. To read one element, sum "
+    f"`jnp.where(jnp.arange(len(x)) == i, x, 0)`. {_BY_HAND}"
 )
 
 
@@ -150,7 +154,8 @@ class Inference:
                 relation, eqn = self._pending.popleft() if self._pending else self._reshapes.popitem()[1]
                 self._apply(relation)
         except UnfitError:
-            raise _refusal(eqn, "cuts across a split axis, or joins axes that are split in different ways") from None
+            problem = "cuts across a split axis, or joins axes that are split in different ways"
+            raise _refusal(eqn, problem, _UNFIT) from None
 
     def _apply(self, relation: Relation) -> None:
         if isinstance(relation, Within):

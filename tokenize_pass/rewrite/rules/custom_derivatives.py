@@ -13,6 +13,7 @@ from jax.interpreters import ad
 from tokenize_pass.jax_internals import custom_rules, jaxprs, source_lines
 from tokenize_pass.jax_internals.constructs import CustomJvp, CustomVjp, HighLevel
 from tokenize_pass.primitives.chain import is_inexact, keep_chain, open_chain
+from tokenize_pass.primitives.communication import calls_in
 from tokenize_pass.rewrite.interpreter import (
     Chain,
     Mode,
@@ -128,10 +129,12 @@ def _refuse_unperturbed(context: RuleContext, values: Sequence[Any], perturbed: 
     """A rule that is told which inputs are perturbed would leave out the messages that its peers wait for."""
     floats = any(is_inexact(jax.typeof(value).dtype) for value in values)
     if context.construct.symbolic_zeros and floats and not any(perturbed):
+        op = next((f" in the {call.name} at {call.site}" for call in calls_in(context.construct.body)), "")
         raise NotImplementedError(
-            f"The custom_vjp at {source_lines.equation_site(context.eqn)} communicates and uses symbolic zeros, "
-            "and all its inputs are constants on this rank, so it would skip the derivative that other ranks expect. "
-            "Pass it a value that is being differentiated, even one that is multiplied by zero."
+            f"The custom_vjp at {source_lines.equation_site(context.eqn)} communicates{op} and uses symbolic "
+            "zeros, and all its inputs are constants on this rank, so it would skip the derivative that other ranks "
+            "expect. Pass it a value that is being differentiated, even one that is multiplied by zero. For diffrax, "
+            "add that to y0: an `args` that this rank does not use counts for nothing."
         )
 
 
