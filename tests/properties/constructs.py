@@ -72,7 +72,10 @@ def custom_vmap(f, rounds, spmd):
 
     @wrapped.def_vmap
     def batched(size, mapped, x, one):
-        return jax.vmap(tp.auto_order(f, spmd=spmd), [0 if axis else None for axis in mapped])(x, one), True
+        ordered = tp.auto_order(f, spmd=spmd)
+        if not any(mapped):  # JAX asks so when only tangents are mapped
+            return ordered(x, one), False
+        return jax.vmap(ordered, [0 if axis else None for axis in mapped])(x, one), True
 
     return wrapped
 

@@ -61,6 +61,8 @@ def order_problem(program, lines):
             continue
         waits, derivative, name, dtype, number = found.groups()
         op = program.ops[int(number)]
+        if op.resend:  # it runs again in the backward pass
+            continue
         if not op.passive and op.kind != "solve" and op.reduction == "SUM" and dtype in (*INEXACT, None):
             (backward if derivative else forward).append(Event(int(number), (waits or "") + name, dtype))
         if backward and not derivative:

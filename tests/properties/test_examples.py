@@ -44,6 +44,14 @@ EXAMPLES = {
     "custom_vmap with only its tangents mapped": Program(
         "vmap_of_tangents", ((Op("allreduce"),),), (Code((Wrap("custom_vmap", (0,)),)), Code((0,))), logs=True
     ),
+    **{
+        f"two dtypes sent again, by sendrecv and by its halves, under {law}": Program(
+            law,
+            ((Op("exchange", (((2,), "float32"), ((2,), "int32")), comm="reversed", resend=True, tags=(102, 102)),),),
+            (Code((0,), (Role(form="split"),), passes=""), Code((0,), passes="")),
+        )
+        for law in ("grad", "jvp_of_grad", "grad_of_grad")
+    },
     "complex message in a checkpoint": Program(
         "grad", ((Op("allreduce", (((2,), "complex64"),)),),), (Code((Wrap("checkpoint", (0,)),)),) * 2
     ),

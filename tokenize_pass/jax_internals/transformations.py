@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import core
+from jax._src import core, pjit
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
@@ -90,13 +90,22 @@ class Recomputed(NamedTuple):
     again: Callable[..., Sequence[Any]]  # from that pytree and the operands to the results
 
 
+def is_recomputed(eqn: Any) -> bool:
+    """Whether it is a `jit` that `recompute_with` has made, where JAX allows it one equation only."""
+    return bool(eqn.primitive is pjit.jit_p and eqn.params["name"] == "recomputed_op")
+
+
 def recompute_with(primitive: core.Primitive, choose: Callable[..., Recomputed | None]) -> None:
     """A checkpoint saves the results of an equation that has an effect, unless `choose(**params)` says otherwise."""
 
     def as_equation(like: Any, function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
         with source_lines.standing_for(like):
             body, shapes = jax.make_jaxpr(function, return_shape=True)(*(atom.aval for atom in inputs))
-        (eqn,) = jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(body)))(*body.in_avals).eqns
+
+        def recomputed_op(*args: Any) -> Any:
+            return core.jaxpr_as_fun(body)(*args)
+
+        (eqn,) = jax.make_jaxpr(jax.jit(recomputed_op))(*body.in_avals).eqns
         return eqn.replace(invars=list(inputs), source_info=like.source_info), shapes
 
     def under_checkpoint(saveable: Any, unknown: Sequence[bool], instantiated: Sequence[bool], eqn: Any) -> Any:

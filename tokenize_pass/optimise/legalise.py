@@ -6,18 +6,24 @@ or answer in full before it takes any.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jax.extend.core import Literal, Var
 
 from tokenize_pass.ir.call import Call, Phase
 from tokenize_pass.ir.kinds import Kind
+from tokenize_pass.jax_internals import transformations
 from tokenize_pass.jax_internals.jaxprs import Equation, new_equation
 from tokenize_pass.optimise.grouping import as_group
-from tokenize_pass.optimise.inlining import alias, op_equation
+from tokenize_pass.optimise.inlining import alias, inlined, op_equation
 from tokenize_pass.primitives import chain
 from tokenize_pass.primitives.communication import call_of, split_operands
+
+
+def _is_local(eqn: Equation) -> bool:
+    """An assertion sends nothing, so it can wait for the messages that follow."""
+    return not eqn.effects or ((call := call_of(eqn)) is not None and call.kind is Kind.ASSERTION)
 
 
 class _Exchange:
@@ -44,14 +50,14 @@ class _Exchange:
         return not self.needs(data) and (self.call.status or not self.needs(envelope))
 
     def equations(self) -> Iterator[Equation]:
-        messages = [eqn for eqn in self.tied if eqn.effects]
+        messages = [eqn for eqn in self.tied if not _is_local(eqn)]
         if len(messages) == 1:
             yield from self.tied
         elif self.call.status:
             yield from self._sends_first()
         else:
             yield as_group(messages)
-            yield from (eqn for eqn in self.tied if not eqn.effects)
+            yield from (eqn for eqn in self.tied if _is_local(eqn))
 
     def _sends_first(self) -> Iterator[Equation]:
         """After a wildcard, each receive needs the status of the first. The sends do not, so they are started."""
@@ -59,7 +65,7 @@ class _Exchange:
         receives, waits = [], []
         for eqn in self.tied:
             call = call_of(eqn)
-            if call is None or call.operand is None:
+            if call is None or call.operand is None or _is_local(eqn):
                 receives.append(eqn)
                 continue
             _, data, envelope = split_operands(call, eqn.invars)
@@ -80,7 +86,7 @@ def with_whole_exchanges(eqns: Iterable[Equation]) -> Iterator[Equation]:
     between: list[Equation] = []  # local work since the last message, which moves only if another follows
     for eqn in eqns:
         if exchange is not None:
-            if not eqn.effects:
+            if _is_local(eqn):
                 between.append(eqn)
                 if any(map(exchange.needs, eqn.invars)):
                     exchange.awaited.update(eqn.outvars)
@@ -104,7 +110,16 @@ def with_whole_exchanges(eqns: Iterable[Equation]) -> Iterator[Equation]:
         yield from (*exchange.equations(), *between)
 
 
-def without_chain(eqns: Sequence[Equation]) -> Iterator[Equation]:
+def with_resent_ops_in_line(eqns: Iterable[Equation]) -> Iterator[Equation]:
+    """A checkpoint wraps each message under `resend` by itself, which would part those of one `sendrecv`."""
+    for eqn in eqns:
+        if transformations.is_recomputed(eqn):
+            yield from with_resent_ops_in_line(inlined(eqn, eqn.params["jaxpr"], eqn.invars, eqn.outvars))
+        else:
+            yield eqn
+
+
+def without_chain(eqns: Iterable[Equation]) -> Iterator[Equation]:
     """After differentiation the `f32[0]` tokens order nothing, and would make independent ops look dependent."""
     for eqn in eqns:
         call = call_of(eqn)

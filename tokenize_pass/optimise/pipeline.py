@@ -19,7 +19,7 @@ from tokenize_pass.optimise.fusion import fused
 from tokenize_pass.optimise.grouping import grouped
 from tokenize_pass.optimise.in_place import in_place
 from tokenize_pass.optimise.inlining import inlined
-from tokenize_pass.optimise.legalise import with_whole_exchanges, without_chain
+from tokenize_pass.optimise.legalise import with_resent_ops_in_line, with_whole_exchanges, without_chain
 from tokenize_pass.optimise.overlap import with_early_starts, with_fences
 from tokenize_pass.optimise.packing import with_native_packing
 from tokenize_pass.optimise.sections import in_sections, section_p
@@ -100,7 +100,7 @@ def _optimise_body(jaxpr: Jaxpr, passes: Passes, carried: Collection[Any]) -> Ja
 
 def _flattened(jaxpr: Jaxpr, passes: Passes) -> Iterator[Equation]:
     inner = jaxprs.unclosed(jaxpr)
-    eqns = list(with_whole_exchanges(without_chain(inner.eqns)))
+    eqns = list(with_whole_exchanges(without_chain(with_resent_ops_in_line(inner.eqns))))
     for eqn in _after((one for one in passes if one.changes_messages), eqns, Body(inner.outvars, ())):
         helper = construct_of(eqn) if set(eqn.effects) == {EFFECT} else None
         body = helper.body if isinstance(helper, Jit) else None
