@@ -77,7 +77,8 @@ def test_diffrax(adjoint):
 
 def test_diffrax_refuses_a_rank_whose_inputs_are_all_constant():
     f = tp.auto_order(lambda y: integrated(tp.auto_order(shift), jnp.ones(2), diffrax.RecursiveCheckpointAdjoint()))
-    with pytest.raises(NotImplementedError, match=r"test_libraries.py:\d+ .* constants on this rank.* y0"):
+    cause = r"test_libraries.py:\d+ .* all its inputs are constants on this rank.* y0"
+    with pytest.raises(NotImplementedError, match=cause):
         jax.make_jaxpr(jax.grad(f))(1.0)
 
 

@@ -90,9 +90,9 @@ class Recomputed(NamedTuple):
     again: Callable[..., Sequence[Any]]  # from that pytree and the operands to the results
 
 
-def is_recomputed(eqn: Any) -> bool:
-    """Whether it is a `jit` that `recompute_with` has made, where JAX allows it one equation only."""
-    return bool(eqn.primitive is pjit.jit_p and eqn.params["name"] == "recomputed_op")
+def recomputed_body(eqn: Any) -> Jaxpr | None:
+    """What it holds, if it is a `jit` that `recompute_with` has made because JAX allows it one equation only."""
+    return eqn.params["jaxpr"] if eqn.primitive is pjit.jit_p and eqn.params["name"] == "recomputed_op" else None
 
 
 def recompute_with(primitive: core.Primitive, choose: Callable[..., Recomputed | None]) -> None:

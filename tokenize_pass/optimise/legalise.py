@@ -1,4 +1,4 @@
-"""The two steps that always run: the spent chain is cut, and all messages of one `sendrecv` are posted together.
+"""The steps that always run: the spent chain is cut, and all messages of one `sendrecv` are posted together.
 
 A `sendrecv` has further messages for its other dtypes and its tangents. A peer may take all of them before it answers,
 or answer in full before it takes any.
@@ -113,8 +113,8 @@ def with_whole_exchanges(eqns: Iterable[Equation]) -> Iterator[Equation]:
 def with_resent_ops_in_line(eqns: Iterable[Equation]) -> Iterator[Equation]:
     """A checkpoint wraps each message under `resend` by itself, which would part those of one `sendrecv`."""
     for eqn in eqns:
-        if transformations.is_recomputed(eqn):
-            yield from with_resent_ops_in_line(inlined(eqn, eqn.params["jaxpr"], eqn.invars, eqn.outvars))
+        if (body := transformations.recomputed_body(eqn)) is not None:
+            yield from with_resent_ops_in_line(inlined(eqn, body, eqn.invars, eqn.outvars))
         else:
             yield eqn
 
